@@ -1,0 +1,1 @@
+"""Bayesian data augmentation and deep convolutional Gaussian processes in JAX."""

@@ -1,0 +1,136 @@
+"""The tuples of pure functions through which models and training algorithms meet.
+
+Pixels are in [-1, 1] throughout. `keys` holds one key per image, so that a result does not
+depend on how a batch is split over devices.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PRNGKeyArray
+
+Params: TypeAlias = Any
+"""A pytree of trainable arrays."""
+ModelState: TypeAlias = Any
+"""A pytree of arrays that no gradient trains, such as batch statistics."""
+
+Images: TypeAlias = Float[Array, "B H W C"]
+Labels: TypeAlias = Int[Array, " B"]
+LabelProbs: TypeAlias = Float[Array, "B K"]
+Mask: TypeAlias = Bool[Array, " B"]
+Keys: TypeAlias = Key[Array, " B"]
+Scalar: TypeAlias = Float[Array, ""]
+Metrics: TypeAlias = dict[str, Scalar]
+
+
+class Batch(NamedTuple):
+    """Real images. `mask` is false for padding; `index` is each image's row in the data set."""
+
+    images: Images
+    labels: Labels
+    mask: Mask
+    index: Int[Array, " B"]
+
+    @staticmethod
+    def of(images: Float[ArrayLike, "B H W C"], labels: Int[ArrayLike, " B"]) -> "Batch":
+        """A batch without padding, its images numbered from 0."""
+        images, labels = jnp.asarray(images), jnp.asarray(labels)
+        if images.ndim != 4 or labels.shape != images.shape[:1]:
+            raise ValueError(
+                "expected images [B, H, W, C] and labels [B], "
+                f"given {images.shape} and {labels.shape}"
+            )
+        return Batch(images, labels, jnp.ones(len(labels), bool), jnp.arange(len(labels)))
+
+
+class Classifier(NamedTuple):
+    """Images to sampled logits, plus a penalty.
+
+    Attributes:
+        init: `(key, images) -> params, state`. The images are training data, from which a
+            model may initialise itself.
+        apply: `(params, state, keys, images, mask, train) -> logits[S, B, K], state`. S is 1 for
+            a network. `mask` marks the images that count in batch statistics.
+        penalty: `(params) -> scalar`, a KL term or a negative log prior, for the whole data set.
+        summary: `(params) -> {name: scalar}`, figures worth logging.
+    """
+
+    init: Callable[[PRNGKeyArray, Images], tuple[Params, ModelState]]
+    apply: Callable[
+        [Params, ModelState, Keys, Images, Mask, bool], tuple[Float[Array, "S B K"], ModelState]
+    ]
+    penalty: Callable[[Params], Scalar]
+    summary: Callable[[Params], Metrics] = lambda params: {}
+
+
+class Generator(NamedTuple):
+    """Labels, and optionally real images, to synthetic images.
+
+    Attributes:
+        init: `(key, real_batch) -> params, state`.
+        apply: `(params, state, keys, labels, real_batch) -> images, label_probs, regulariser,
+            state`. `real_batch` has a row for each sample, and its mask is the samples' mask. A
+            generator that transforms real images may ignore `labels`: `label_probs` is what the
+            classifier learns. The regulariser, a scalar or one value per sample, is added to the
+            generator's loss.
+    """
+
+    init: Callable[[PRNGKeyArray, Batch], tuple[Params, ModelState]]
+    apply: Callable[
+        [Params, ModelState, Keys, Labels, Batch],
+        tuple[Images, LabelProbs, Float[Array, "*B"], ModelState],
+    ]
+
+
+class Authenticator(NamedTuple):
+    """Images to the log odds that they are real. It runs in training only.
+
+    Attributes:
+        init: `(key, images, labels) -> params, state`.
+        apply: `(params, state, keys, images, labels, mask) -> logits[B], state`.
+    """
+
+    init: Callable[[PRNGKeyArray, Images, Labels], tuple[Params, ModelState]]
+    apply: Callable[
+        [Params, ModelState, Keys, Images, Labels, Mask], tuple[Float[Array, " B"], ModelState]
+    ]
+
+
+class Learner(NamedTuple):
+    """One model in training."""
+
+    params: Params
+    state: ModelState
+    optimizer_state: Any
+
+
+class TrainState(NamedTuple):
+    """All that training changes. It carries no device axis."""
+
+    step: Int[Array, ""]
+    classifier: Learner
+    generator: Learner | None = None
+    authenticator: Learner | None = None
+
+
+class Algorithm(NamedTuple):
+    """A way to train a classifier. The caller compiles and shards its functions.
+
+    Attributes:
+        init: `(key, batch) -> state`.
+        step: `(key, state, batch) -> state, metrics`. The key is folded with `state.step`, so
+            one key serves a whole run.
+        predict: `(key, state, images) -> log_probs[B, K]`. Every image gets the same key, so
+            its prediction does not depend on its batch.
+        objective: `(key, state, batch) -> [B]`, each real image's expected cross-entropy plus
+            `penalty / N`. Summed over the training set, it is a GP's negative ELBO.
+        sample: `(key, state, batch) -> images, label_probs`, a synthetic image for each of the
+            batch's labels; None for an algorithm that makes none.
+    """
+
+    init: Callable[[PRNGKeyArray, Batch], TrainState]
+    step: Callable[[PRNGKeyArray, TrainState, Batch], tuple[TrainState, Metrics]]
+    predict: Callable[[PRNGKeyArray, TrainState, Images], Float[Array, "B K"]]
+    objective: Callable[[PRNGKeyArray, TrainState, Batch], Float[Array, " B"]]
+    sample: Callable[[PRNGKeyArray, TrainState, Batch], tuple[Images, LabelProbs]] | None = None

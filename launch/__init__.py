@@ -1,0 +1,1 @@
+"""Everything that touches the world: configs, data, devices, checkpoints and commands."""
