@@ -1,0 +1,23 @@
+"""Sparse variational GPs, shallow and deep, as immutable pytrees of unconstrained floats."""
+
+from bda_jax.gp.classifier import conv_gp_classifier, parameter_labels
+from bda_jax.gp.deep import DeepGP, elbo
+from bda_jax.gp.initialisation import choose_inducing_patches, warm_start
+from bda_jax.gp.layers import ConvLayer, SparseGP
+from bda_jax.gp.likelihoods import Gaussian, Likelihood, Softmax
+from bda_jax.gp.variational import WhitenedGaussian
+
+__all__ = [
+    "ConvLayer",
+    "DeepGP",
+    "Gaussian",
+    "Likelihood",
+    "Softmax",
+    "SparseGP",
+    "WhitenedGaussian",
+    "choose_inducing_patches",
+    "conv_gp_classifier",
+    "elbo",
+    "parameter_labels",
+    "warm_start",
+]

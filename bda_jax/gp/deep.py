@@ -1,0 +1,128 @@
+"""Stacks of layers, and the ELBO."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Key, PRNGKeyArray
+
+from bda_jax.gp.layers import ConvLayer, SparseGP, check_keys, standard_deviation
+from bda_jax.gp.likelihoods import Likelihood, antithetic_normal
+from bda_jax.kernels.pytree import PyTree
+
+
+class DeepGP(PyTree):
+    """f = f_L(... f_1(x)), by doubly stochastic variational inference.
+
+    The hidden layers are sampled, and given a path through them the last layer, a `SparseGP`, is
+    Gaussian. One layer alone is a shallow GP. A result depends on its own input and key only.
+    """
+
+    layers: tuple[ConvLayer | SparseGP, ...]
+
+    def __init__(self, layers: Sequence[ConvLayer | SparseGP]) -> None:
+        self.layers = tuple(layers)
+        if not self.layers or not isinstance(self.layers[-1], SparseGP):
+            names = [type(layer).__name__ for layer in self.layers]
+            raise ValueError(f"expected layers that end in a SparseGP, given {names}")
+
+    def kl(self) -> Float[Array, ""]:
+        """The sum of the layers' KL terms."""
+        return jnp.sum(jnp.stack([layer.kl() for layer in self.layers]))
+
+    def predict(
+        self, keys: Key[Array, " N"], x: ArrayLike, num_paths: int = 1
+    ) -> tuple[Float[Array, "S N K"], Float[Array, "S N K"]]:
+        """The last layer's mean and variance on each of S paths; S = 1 without hidden layers."""
+        check_keys(keys, x)
+        if keys.ndim != 1 or num_paths < 1:
+            raise ValueError(
+                f"expected keys [N] and at least one path, given {keys.shape} and {num_paths}"
+            )
+        shape = (num_paths if len(self.layers) > 1 else 1, len(keys))
+        for number, layer in enumerate(self.layers[:-1], 1):
+            path_keys = _path_keys(keys, number, num_paths)
+            with naming_layer(number):
+                # The first layer's input, and so its moments, are the same on every path.
+                x = layer.sample(path_keys if number == 1 else path_keys.ravel(), x)
+            x = jax.lax.collapse(x, 0, 2) if number == 1 else x
+        with naming_layer(len(self.layers)):
+            mean, variance = self.layers[-1].predict(x)
+        return mean.reshape(shape + mean.shape[1:]), variance.reshape(shape + mean.shape[1:])
+
+    def sample(
+        self, keys: Key[Array, " N"], x: ArrayLike, num_samples: int = 1, num_paths: int = 1
+    ) -> Float[Array, "S N K"]:
+        """`num_samples` draws of each input's outputs, shared out among `num_paths` paths."""
+        if len(self.layers) > 1 and num_paths > 0 and num_samples % num_paths:
+            raise ValueError(
+                f"expected a number of samples that {num_paths} paths divide, given {num_samples}"
+            )
+        mean, variance = self.predict(keys, x, num_paths)
+        paths, count, outputs = mean.shape
+
+        def draw(key: PRNGKeyArray) -> Array:
+            key = jax.random.fold_in(key, len(self.layers))
+            return antithetic_normal(key, num_samples // paths, (paths, outputs), mean.dtype)
+
+        noise = jax.vmap(draw, out_axes=2)(keys)
+        return (mean + standard_deviation(variance) * noise).reshape(num_samples, count, outputs)
+
+    def with_full_covariance(self, full_covariance: bool = True) -> "DeepGP":
+        """The same model, with its convolutional layers sampled jointly or marginally."""
+        return DeepGP(
+            [
+                layer.replace(full_covariance=full_covariance)
+                if isinstance(layer, ConvLayer)
+                else layer
+                for layer in self.layers
+            ]
+        )
+
+
+def elbo(
+    model: DeepGP | SparseGP,
+    likelihood: Likelihood,
+    key: PRNGKeyArray,
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    num_data: int | None = None,
+    num_paths: int = 1,
+    num_samples: int = 16,
+) -> Float[Array, ""]:
+    """An unbiased estimate of sum_n E_q log p(y_n | f(x_n)) - KL.
+
+    The batch stands for `num_data` examples, by default its own number. `num_samples` draws on
+    each of `num_paths` paths serve a likelihood that has no closed form.
+    """
+    model = model if isinstance(model, DeepGP) else DeepGP([model])
+    count = jnp.shape(x)[0]
+    path_key, likelihood_key = jax.random.split(key)
+    mean, variance = model.predict(_as_typed(jax.random.split(path_key, count)), x, num_paths)
+    expected = jax.vmap(lambda *path: likelihood.expected_log_prob(*path, y, num_samples))(
+        jax.random.split(likelihood_key, len(mean)), mean, variance
+    )
+    return (count if num_data is None else num_data) * expected.mean() - model.kl()
+
+
+@contextlib.contextmanager
+def naming_layer(number: int) -> Iterator[None]:
+    """Starts a ValueError's message with the layer, counted from 1."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"layer {number}: {error}") from error
+
+
+def _path_keys(keys: Key[Array, " N"], layer_number: int, num_paths: int) -> Key[Array, "S N"]:
+    def split(key: PRNGKeyArray) -> Array:
+        return jax.random.split(jax.random.fold_in(key, layer_number), num_paths)
+
+    return jax.vmap(split, out_axes=1)(keys)
+
+
+def _as_typed(keys: Array) -> Key[Array, " N"]:
+    is_typed = jnp.issubdtype(keys.dtype, jax.dtypes.prng_key)
+    return keys if is_typed else jax.random.wrap_key_data(keys)

@@ -1,0 +1,241 @@
+"""Sparse variational GPs, alone or as the layers of a deep model."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Key, PRNGKeyArray
+
+from bda_jax.gp.linalg import cholesky, whiten, with_jitter
+from bda_jax.gp.variational import WhitenedGaussian
+from bda_jax.kernels import InducingPatches, Kernel, PatchResponse
+from bda_jax.kernels.distances import matmul
+from bda_jax.kernels.patches import as_images
+from bda_jax.kernels.pytree import PyTree, as_float, static
+from bda_jax.kernels.tiles import map_in_tiles, vary_together
+
+DEFAULT_JITTER = 1e-4
+
+
+class Layer(PyTree):
+    """K independent GPs that share a kernel and inducing inputs, with a whitened q(u).
+
+    `jitter` is relative: Kuu's diagonal is multiplied by 1 + jitter.
+    """
+
+    kernel: Any
+    inducing: Any
+    q: WhitenedGaussian
+    jitter: float = static()
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        inducing: Any,
+        num_outputs: int,
+        q: WhitenedGaussian | None,
+        jitter: float,
+    ) -> None:
+        if num_outputs < 1:
+            raise ValueError(f"expected at least one output, given {num_outputs}")
+        if not jitter >= 0:
+            raise ValueError(f"expected a jitter of zero or more, given {jitter}")
+        self.kernel = kernel
+        self.inducing = jax.tree.map(as_float, inducing)
+        self.jitter = float(jitter)
+        kuu = jax.eval_shape(lambda k, z: k.kuu(z), kernel, self.inducing)
+        shape = (kuu.shape[0], num_outputs)
+        self.q = WhitenedGaussian(jnp.zeros(shape, kuu.dtype)) if q is None else q
+        if self.q.mean.shape != shape:
+            raise ValueError(f"expected q with a mean of shape {shape}, given {self.q.mean.shape}")
+
+    def kl(self) -> Float[Array, ""]:
+        """KL(q(u) || p(u)), summed over the outputs."""
+        return self.q.kl()
+
+    def predict(self, x: ArrayLike) -> tuple[Array, Array]:
+        """The mean and the variance of each output at each input."""
+        raise NotImplementedError(f"{type(self).__name__} must define predict(self, x)")
+
+    def sample(self, keys: Key[Array, "*S N"], x: ArrayLike) -> Array:
+        """One draw from the marginals for each key. The last axis of `keys` runs over `x`."""
+        check_keys(keys, x)
+        mean, variance = self.predict(x)
+        noise = for_each_key(lambda key: jax.random.normal(key, mean.shape[1:], mean.dtype), keys)
+        return mean + standard_deviation(variance) * noise
+
+    def _whiten(self, kuf: Float[Array, "M N"]) -> Float[Array, "M N"]:
+        kuu = self.kernel.kuu(self.inducing)
+        dtype = jnp.result_type(kuu, kuf)
+        kuu = with_jitter(kuu, self.jitter * jnp.diagonal(kuu))
+        return whiten(kuu.astype(dtype), kuf.astype(dtype))
+
+    def _residual_factor(self, prior: Float[Array, "N N"], whitened: Array) -> Float[Array, "N N"]:
+        """A factor of Kff - A^T A, the covariance given u, which all outputs share."""
+        residual = prior - matmul(whitened.T, whitened)
+        return cholesky(with_jitter(residual, self.jitter * jnp.diagonal(prior)))
+
+    def _joint_draw(self, key: PRNGKeyArray, whitened: Array, residual_factor: Array) -> Array:
+        """Draws u and then f given u, which takes one factorisation instead of one per output."""
+        (size, count), outputs = whitened.shape, self.q.mean.shape[1]
+        noise = jax.random.normal(key, (size + count, outputs), whitened.dtype)
+        explained = matmul(whitened.T, self.q.transform(noise[:size]))
+        return explained + matmul(residual_factor, noise[size:])
+
+
+class SparseGP(Layer):
+    """Zero-mean GPs with `num_outputs` values for each input; q(u) starts at the prior.
+
+    With A = L^-1 Kuf and L L^T = Kuu, output k has mean A^T m_k and covariance
+    Kff - A^T A + A^T S_k S_k^T A. `inducing` is whatever the kernel's `kuu` takes.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        inducing: Any,
+        num_outputs: int = 1,
+        *,
+        q: WhitenedGaussian | None = None,
+        jitter: float = DEFAULT_JITTER,
+    ) -> None:
+        if not kernel._is_single_output:
+            raise ValueError(
+                "expected a kernel with one output per input, given one with an output per patch, "
+                "which belongs in a ConvLayer"
+            )
+        super().__init__(kernel, inducing, num_outputs, q, jitter)
+
+    def predict(self, x: ArrayLike) -> tuple[Float[Array, "N K"], Float[Array, "N K"]]:
+        return self.q.marginals(self._whitened(x), self.kernel.diag(x))
+
+    def predict_joint(self, x: ArrayLike) -> tuple[Float[Array, "N K"], Float[Array, "K N N"]]:
+        """The mean, and each output's covariance between the inputs."""
+        return self.q.joint(self._whitened(x), self.kernel(x, x))
+
+    def sample_joint(
+        self, key: PRNGKeyArray, x: ArrayLike, num_samples: int = 1
+    ) -> Float[Array, "S N K"]:
+        """Draws of the functions, correlated between the inputs."""
+        whitened = self._whitened(x)
+        factor = self._residual_factor(self.kernel(x, x), whitened)
+        keys = jax.random.split(key, num_samples)
+        return jax.vmap(lambda key: self._joint_draw(key, whitened, factor))(keys)
+
+    def _whitened(self, x: ArrayLike) -> Float[Array, "M N"]:
+        return self._whiten(self.kernel.kuf(self.inducing, x))
+
+
+class ConvLayer(Layer):
+    """Images [N, H, W, C] to maps [N, rows, cols, K]: f_k(x)[p] = centre(x[p])_k + g_k(x[p]).
+
+    The mean function copies channel c of a patch's centre pixel to map c, and leaves further maps
+    at zero. With more channels than maps, map k is the mean of channels k, k + K, ...
+
+    `sample` draws each patch's value apart from the others or, with `full_covariance`, with their
+    covariance within an image. Images are independent either way.
+    """
+
+    full_covariance: bool = static()
+
+    def __init__(
+        self,
+        kernel: PatchResponse,
+        inducing: InducingPatches,
+        num_maps: int,
+        *,
+        full_covariance: bool = False,
+        q: WhitenedGaussian | None = None,
+        jitter: float = DEFAULT_JITTER,
+    ) -> None:
+        if not isinstance(kernel, PatchResponse):
+            raise ValueError(f"expected a PatchResponse kernel, given {type(kernel).__name__}")
+        super().__init__(kernel, inducing, num_maps, q, jitter)
+        self.full_covariance = bool(full_covariance)
+
+    def mean_function(self, x: ArrayLike) -> Float[Array, "N rows cols K"]:
+        """The prior mean of the maps."""
+        x, geometry = as_images(x), self.kernel.geometry
+        grid, (height, width) = geometry.grid_shape(x.shape[1:3]), geometry.patch_shape
+        patches = geometry.extract(x).reshape(len(x), *grid, height, width, x.shape[3])
+        return self._channels_to_maps(patches[:, :, :, height // 2, width // 2])
+
+    def predict(
+        self, x: ArrayLike
+    ) -> tuple[Float[Array, "N rows cols K"], Float[Array, "N rows cols K"]]:
+        def one_image(layer: ConvLayer, whitened: Array, image: Array, _: None) -> Any:
+            return layer.q.marginals(whitened, layer.kernel.diag(image)[0])
+
+        prior_mean = self.mean_function(x)
+        mean, variance = self._map_images(one_image, x, None, self.q.mean.size)
+        return prior_mean + mean.reshape(prior_mean.shape), variance.reshape(prior_mean.shape)
+
+    def predict_joint(
+        self, x: ArrayLike
+    ) -> tuple[Float[Array, "N rows cols K"], Float[Array, "N K P P"]]:
+        """The mean, and each map's covariance between the patches of each image."""
+
+        def one_image(layer: ConvLayer, whitened: Array, image: Array, _: None) -> Any:
+            return layer.q.joint(whitened, layer.kernel(image, image)[0, :, 0])
+
+        prior_mean = self.mean_function(x)
+        mean, covariance = self._map_images(one_image, x, None, self.q.mean.size)
+        return prior_mean + mean.reshape(prior_mean.shape), covariance
+
+    def sample(self, keys: Key[Array, "*S N"], x: ArrayLike) -> Float[Array, "*S N rows cols K"]:
+        if not self.full_covariance:
+            return super().sample(keys, x)
+        check_keys(keys, x)
+
+        def one_image(layer: ConvLayer, whitened: Array, image: Array, keys: Array) -> Array:
+            factor = layer._residual_factor(layer.kernel(image, image)[0, :, 0], whitened)
+            return for_each_key(lambda key: layer._joint_draw(key, whitened, factor), keys)
+
+        prior_mean = self.mean_function(x)
+        width = len(self.q.mean) + math.prod(prior_mean.shape[1:3])
+        draws = self._map_images(one_image, x, jnp.moveaxis(keys, -1, 0), width)
+        return prior_mean + jnp.moveaxis(draws, 0, -3).reshape(keys.shape + prior_mean.shape[1:])
+
+    def _map_images(
+        self, function: Callable[..., Any], x: ArrayLike, extras: Any, entries_per_patch: int
+    ) -> Any:
+        """`function(layer, whitened, image[None], extra)` for each image, in tiles."""
+        # With far more patches than inducing patches, inverting L once beats solving each time.
+        inverse = self._whiten(jnp.eye(len(self.q.mean), dtype=self.q.mean.dtype))
+        layer, inverse, x = vary_together((self, inverse, as_images(x)))
+
+        def one_image(item: tuple[Array, Any]) -> Any:
+            image = item[0][None]
+            whitened = matmul(inverse, layer.kernel.kuf(layer.inducing, image)[:, 0])
+            return function(layer, whitened, image, item[1])
+
+        patches = math.prod(self.kernel.geometry.grid_shape(x.shape[1:3]))
+        return map_in_tiles(one_image, (x, extras), patches * entries_per_patch, None)
+
+    def _channels_to_maps(self, pixels: Float[Array, "... C"]) -> Float[Array, "... K"]:
+        maps = self.q.mean.shape[1]
+        feeds = np.arange(pixels.shape[-1])[:, None] % maps == np.arange(maps)
+        return matmul(pixels, jnp.asarray(feeds / np.maximum(feeds.sum(0), 1), pixels.dtype))
+
+
+def standard_deviation(variance: Array) -> Array:
+    """The square root, with a finite gradient at zero."""
+    return jnp.sqrt(variance + jnp.finfo(variance.dtype).tiny ** 0.5)
+
+
+def for_each_key(function: Callable[[PRNGKeyArray], Array], keys: Key[Array, "..."]) -> Array:
+    for _ in range(keys.ndim):
+        function = jax.vmap(function)
+    return function(keys)
+
+
+def check_keys(keys: Key[Array, "*S N"], x: ArrayLike) -> None:
+    count = jnp.shape(x)[:1]
+    if not jnp.issubdtype(keys.dtype, jax.dtypes.prng_key) or keys.shape[-1:] != count:
+        raise ValueError(
+            f"expected a key for each input, as from jax.random.split(jax.random.key(0), {count}), "
+            f"given {keys.dtype} of shape {keys.shape}"
+        )

@@ -1,0 +1,68 @@
+"""Cholesky factors and whitening that survive float32."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array, Float
+
+from bda_jax.kernels.distances import matmul
+
+_RETRIES = 8
+
+
+def with_jitter(covariance: Float[Array, "M M"], amount: Float[Array, " M"]) -> Float[Array, "M M"]:
+    return covariance + jnp.eye(len(covariance), dtype=covariance.dtype) * amount
+
+
+@jax.custom_jvp
+def cholesky(covariance: Float[Array, "M M"]) -> Float[Array, "M M"]:
+    """The lower factor L of a symmetric matrix, L L^T = covariance.
+
+    Where rounding has made the matrix indefinite, a growing multiple of the identity is added
+    until it factorises. Derivatives treat that amount as a constant.
+    """
+
+    def factorise(amount: Array) -> Array:
+        return lax.linalg.cholesky(with_jitter(covariance, amount), symmetrize_input=False)
+
+    def has_failed(attempt: tuple[Array, Array]) -> Array:
+        factor, amount = attempt
+        return ~jnp.all(jnp.diagonal(factor) > 0) & (amount < first_amount * 10**_RETRIES)
+
+    limits = jnp.finfo(covariance.dtype)
+    scale = jnp.maximum(jnp.mean(jnp.abs(jnp.diagonal(covariance))), limits.tiny**0.5)
+    first_amount = 100 * limits.eps * scale
+    factor = lax.linalg.cholesky(covariance, symmetrize_input=False)
+    return lax.while_loop(
+        has_failed, lambda attempt: (factorise(attempt[1]), 10 * attempt[1]), (factor, first_amount)
+    )[0]
+
+
+@cholesky.defjvp
+def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    factor = cholesky(*primals)
+    return factor, matmul(factor, _relative_change(factor, *tangents))
+
+
+@jax.custom_jvp
+def whiten(kuu: Float[Array, "M M"], kuf: Float[Array, "M N"]) -> Float[Array, "M N"]:
+    """L^-1 Kuf, with L L^T = Kuu."""
+    return solve_triangular(cholesky(kuu), kuf, lower=True)
+
+
+@whiten.defjvp
+def _whiten_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    # Differentiating the two steps apart would multiply an M x M matrix by L and then undo it.
+    factor = cholesky(primals[0])
+    whitened = solve_triangular(factor, primals[1], lower=True)
+    through_kuu = matmul(_relative_change(factor, tangents[0]), whitened)
+    return whitened, solve_triangular(factor, tangents[1], lower=True) - through_kuu
+
+
+def _relative_change(factor: Array, change: Array) -> Array:
+    """L^-1 dL: the lower triangle of L^-1 dK L^-T, with its diagonal halved."""
+    half = lax.linalg.triangular_solve(factor, change, left_side=True, lower=True)
+    both = lax.linalg.triangular_solve(factor, half, left_side=False, lower=True, transpose_a=True)
+    size = len(factor)
+    return both * (jnp.tri(size, dtype=both.dtype) - jnp.eye(size, dtype=both.dtype) / 2)

@@ -1,0 +1,26 @@
+"""Covariance functions on vectors and on images, as immutable pytrees.
+
+Every leaf is an unconstrained float, so `jax.grad` and Optax work on a kernel as it is.
+"""
+
+from bda_jax.kernels.base import Kernel
+from bda_jax.kernels.convolutional import TICK, PatchResponse, PatchSum, WeightedPatchSum
+from bda_jax.kernels.patches import InducingPatches, PatchGeometry
+from bda_jax.kernels.pytree import static
+from bda_jax.kernels.stationary import RBF, Matern12, Matern32, Matern52, Stationary
+
+__all__ = [
+    "RBF",
+    "TICK",
+    "InducingPatches",
+    "Kernel",
+    "Matern12",
+    "Matern32",
+    "Matern52",
+    "PatchGeometry",
+    "PatchResponse",
+    "PatchSum",
+    "Stationary",
+    "WeightedPatchSum",
+    "static",
+]

@@ -1,0 +1,247 @@
+"""Kernels on images, built from a GP g on patches.
+
+All of them take `patch_shape`, `strides`, `padding` and `dilation` as `PatchGeometry` does.
+"""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+from bda_jax.kernels import patch_sums
+from bda_jax.kernels.base import Kernel
+from bda_jax.kernels.patches import InducingPatches, Padding, PairLike, PatchGeometry, as_images
+from bda_jax.kernels.pytree import as_float, static
+
+
+class PatchKernel(Kernel):
+    """A kernel made from g, with Cov(g(a, p), g(b, q)) = base(a, b) location(p, q).
+
+    The inducing variables are values of g.
+    """
+
+    base: Kernel
+    location: Kernel | None
+    geometry: PatchGeometry = static()
+
+    def __init__(self, base: Kernel, location: Kernel | None, geometry: PatchGeometry) -> None:
+        _check_vector_kernel("base", base)
+        if location is not None:
+            _check_vector_kernel("location", location)
+        self.base = base
+        self.location = location
+        self.geometry = geometry
+
+    def kuu(self, z: InducingPatches) -> Float[Array, "M M"]:
+        """base(z, z') location(l, l')."""
+        self._check_inducing(z)
+        covariance = self.base(z.patches, z.patches)
+        if self.location is None or z.locations is None:
+            return covariance
+        return covariance * self.location(z.locations, z.locations)
+
+    def _check_inducing(self, z: Any, x: Array | None = None) -> None:
+        if not isinstance(z, InducingPatches):
+            raise ValueError(f"expected InducingPatches, given {type(z).__name__}")
+        count, size = z.patches.shape
+        if self.location is not None and z.locations is None:
+            raise ValueError(
+                f"expected inducing locations of shape {(count, 2)} for the location kernel, "
+                "given None"
+            )
+        pixels = math.prod(self.geometry.patch_shape)
+        if size % pixels or (x is not None and size != pixels * x.shape[3]):
+            expected = f"{pixels} * C" if x is None else pixels * x.shape[3]
+            raise ValueError(
+                f"expected inducing patches of shape ({count}, {expected}) for patch_shape "
+                f"{self.geometry.patch_shape}, given {z.patches.shape}"
+            )
+
+    @property
+    def _is_convolutional(self) -> bool:
+        return True
+
+
+class SummedPatchKernel(PatchKernel):
+    """The kernel of f(x) = (1/P) sum_p w_p g(x[p], p).
+
+    `tile_size` is the number of patch covariances held at once (one image's, at the least). By
+    default it suits the back end.
+    """
+
+    weights: Float[Array, "rows cols"] | None
+    tile_size: int | None = static()
+
+    def __init__(
+        self,
+        base: Kernel,
+        location: Kernel | None,
+        weights: ArrayLike | None,
+        geometry: PatchGeometry,
+        tile_size: int | None,
+    ) -> None:
+        super().__init__(base, location, geometry)
+        self.weights = None if weights is None else as_float(weights)
+        self.tile_size = tile_size
+        if self.weights is not None and self.weights.ndim != 2:
+            raise ValueError(f"expected weights [rows, cols], given shape {self.weights.shape}")
+        if tile_size is not None and not (isinstance(tile_size, int) and tile_size > 0):
+            raise ValueError(f"expected a positive integer tile_size or None, given {tile_size!r}")
+
+    def __call__(self, x: ArrayLike, y: ArrayLike) -> Float[Array, "N N2"]:
+        x, y = _as_image_pair(x, y)
+        return patch_sums.cross_covariance(self._summand(x), x, y, self._summand(y).weights)
+
+    def diag(self, x: ArrayLike) -> Float[Array, " N"]:
+        x = as_images(x)
+        return patch_sums.variances(self._summand(x), x)
+
+    def kuf(self, z: InducingPatches, x: ArrayLike) -> Float[Array, "M N"]:
+        x = as_images(x)
+        self._check_inducing(z, x)
+        return patch_sums.inducing_covariance(self._summand(x), z, x)
+
+    def _summand(self, x: Array) -> patch_sums.Summand:
+        grid = self.geometry.grid_shape(x.shape[1:3])
+        weights = jnp.ones(grid, x.dtype) if self.weights is None else self.weights
+        if weights.shape != grid:
+            raise ValueError(
+                f"expected weights of shape {grid}, one per patch of images {x.shape}, "
+                f"given {weights.shape}"
+            )
+        weights = weights.ravel().astype(jnp.result_type(weights, jnp.float32)) / weights.size
+        return patch_sums.Summand(self.base, self.location, weights, self.geometry, self.tile_size)
+
+
+class PatchSum(SummedPatchKernel):
+    """k(x, y) = (1/P^2) sum_pq base(x[p], y[q]), which is invariant to translation."""
+
+    def __init__(
+        self,
+        base: Kernel,
+        patch_shape: PairLike,
+        strides: PairLike = 1,
+        *,
+        padding: Padding = "VALID",
+        dilation: PairLike = 1,
+        tile_size: int | None = None,
+    ) -> None:
+        geometry = PatchGeometry(patch_shape, strides, padding, dilation)
+        super().__init__(base, None, None, geometry, tile_size)
+
+
+class WeightedPatchSum(SummedPatchKernel):
+    """k(x, y) = (1/P^2) sum_pq w_p w_q base(x[p], y[q]), with weights [rows, cols] of patches."""
+
+    def __init__(
+        self,
+        base: Kernel,
+        patch_shape: PairLike,
+        strides: PairLike = 1,
+        *,
+        weights: ArrayLike,
+        padding: Padding = "VALID",
+        dilation: PairLike = 1,
+        tile_size: int | None = None,
+    ) -> None:
+        geometry = PatchGeometry(patch_shape, strides, padding, dilation)
+        super().__init__(base, None, weights, geometry, tile_size)
+
+
+class TICK(SummedPatchKernel):
+    """k(x, y) = (1/P^2) sum_pq w_p w_q base(x[p], y[q]) location(p, q).
+
+    The translation insensitive convolutional kernel (Dutordoir et al., 2020). A location is the
+    (row, column) of a patch's top-left pixel. Without `weights`, all are fixed at 1.
+    """
+
+    def __init__(
+        self,
+        base: Kernel,
+        location: Kernel,
+        patch_shape: PairLike,
+        strides: PairLike = 1,
+        *,
+        weights: ArrayLike | None = None,
+        padding: Padding = "VALID",
+        dilation: PairLike = 1,
+        tile_size: int | None = None,
+    ) -> None:
+        _check_vector_kernel("location", location)
+        geometry = PatchGeometry(patch_shape, strides, padding, dilation)
+        super().__init__(base, location, weights, geometry, tile_size)
+
+
+class PatchResponse(PatchKernel):
+    """k(x, y)[n, p, m, q] = base(x_n[p], y_m[q]) location(p, q): one output for each patch.
+
+    The kernel of a deep model's hidden layer. The location kernel is optional.
+    """
+
+    def __init__(
+        self,
+        base: Kernel,
+        patch_shape: PairLike,
+        strides: PairLike = 1,
+        *,
+        location: Kernel | None = None,
+        padding: Padding = "VALID",
+        dilation: PairLike = 1,
+    ) -> None:
+        super().__init__(base, location, PatchGeometry(patch_shape, strides, padding, dilation))
+
+    def __call__(self, x: ArrayLike, y: ArrayLike) -> Float[Array, "N P N2 P"]:
+        x, y = _as_image_pair(x, y)
+        left, right = self.geometry.extract(x), self.geometry.extract(y)
+        covariance = self.base(_all_patches(left), _all_patches(right))
+        covariance = covariance.reshape(*left.shape[:2], *right.shape[:2])
+        if self.location is None:
+            return covariance
+        return covariance * self.location(self._locations(x), self._locations(y))[:, None]
+
+    def diag(self, x: ArrayLike) -> Float[Array, "N P"]:
+        x = as_images(x)
+        patches = self.geometry.extract(x)
+        variances = self.base.diag(_all_patches(patches)).reshape(patches.shape[:2])
+        if self.location is None:
+            return variances
+        return variances * self.location.diag(self._locations(x))
+
+    def kuf(self, z: InducingPatches, x: ArrayLike) -> Float[Array, "M N P"]:
+        x = as_images(x)
+        self._check_inducing(z, x)
+        patches = self.geometry.extract(x)
+        covariance = self.base._against(z.patches)(_all_patches(patches))
+        covariance = covariance.T.reshape(len(z.patches), *patches.shape[:2])
+        if self.location is None or z.locations is None:
+            return covariance
+        return covariance * self.location(z.locations, self._locations(x))[:, None]
+
+    def _locations(self, x: Array) -> Float[Array, "P 2"]:
+        return jnp.asarray(self.geometry.locations(x.shape[1:3]), x.dtype)
+
+    @property
+    def _is_single_output(self) -> bool:
+        return False
+
+
+def _all_patches(patches: Float[Array, "N P D"]) -> Float[Array, "N*P D"]:
+    return patches.reshape(-1, patches.shape[2])
+
+
+def _as_image_pair(x: ArrayLike, y: ArrayLike) -> tuple[Array, Array]:
+    x, y = as_images(x), as_images(y)
+    if x.shape[3] != y.shape[3]:
+        raise ValueError(
+            f"expected both inputs to have {x.shape[3]} channels, given {x.shape} and {y.shape}"
+        )
+    return x, y
+
+
+def _check_vector_kernel(name: str, kernel: Any) -> None:
+    if not isinstance(kernel, Kernel) or kernel._is_convolutional:
+        raise ValueError(
+            f"expected {name} to be a kernel on vectors, such as RBF(), "
+            f"given {type(kernel).__name__}"
+        )

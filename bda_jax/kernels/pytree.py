@@ -1,0 +1,93 @@
+"""Immutable pytrees whose constructors may convert and check their arguments."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Any, Self, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+
+def static(**options: Any) -> Any:
+    """Marks a field as part of the tree's structure: hashable, and not trained."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(eq_default=False, field_specifiers=(static,))
+class PyTree:
+    """A dataclass that is a pytree, with its fields' names as key paths.
+
+    Each field is set once. JAX rebuilds a tree without calling `__init__`, so a constructor can
+    take a logarithm or check a shape.
+    """
+
+    _inherits_init = False
+
+    def __init_subclass__(cls) -> None:
+        cls._inherits_init = cls._inherits_init or "__init__" in vars(cls)
+        dataclass: Any = dataclasses.dataclass(init=not cls._inherits_init, eq=False)(cls)
+        fields = dataclasses.fields(dataclass)
+        fixed = [field.name for field in fields if field.metadata.get("static")]
+        trained = [field.name for field in fields if field.name not in fixed]
+
+        def flatten(tree: PyTree) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+            children = [(jax.tree_util.GetAttrKey(name), getattr(tree, name)) for name in trained]
+            return children, tuple(getattr(tree, name) for name in fixed)
+
+        def unflatten(structure: tuple[Any, ...], children: Iterable[Any]) -> PyTree:
+            tree = object.__new__(cls)
+            vars(tree).update(zip(fixed + trained, (*structure, *children), strict=True))
+            return tree
+
+        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self) or name not in self._field_names():
+            raise dataclasses.FrozenInstanceError(
+                f"cannot assign to {type(self).__name__}.{name}: only a declared field can be "
+                "set, once; `replace` makes a changed copy"
+            )
+        vars(self)[name] = value
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with these stored fields changed."""
+        if unknown := changes.keys() - self._field_names():
+            raise ValueError(f"expected fields among {self._field_names()}, given {unknown}")
+        tree = object.__new__(type(self))
+        vars(tree).update(vars(self), **changes)
+        return tree
+
+    def _field_names(self) -> list[str]:
+        return list(getattr(self, "__dataclass_fields__", ()))
+
+
+def as_float(value: Any) -> Float[Array, "..."]:
+    """A strongly typed float array. A weak type would make a step trace again after one update."""
+    array = jnp.asarray(value)
+    return jnp.asarray(array, array.dtype if jnp.issubdtype(array.dtype, jnp.floating) else float)
+
+
+def to_log(name: str, value: ArrayLike, max_ndim: int = 0) -> Float[Array, "..."]:
+    """The stored form of a positive value, which is checked unless it is traced."""
+    array = as_float(value)
+    if array.ndim > max_ndim:
+        expected = "a scalar or a vector" if max_ndim else "a scalar"
+        raise ValueError(f"expected {name} to be {expected}, given shape {array.shape}")
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    if not is_traced and not np.all(np.asarray(value) > 0):
+        raise ValueError(f"expected a positive {name}, given {value}")
+    return _bounded(jnp.log(array))
+
+
+def from_log(log_value: Float[Array, "..."]) -> Float[Array, "..."]:
+    """The positive value of a stored form, finite and above zero after any update."""
+    return jnp.exp(_bounded(log_value))
+
+
+def _bounded(log_value: Float[Array, "..."]) -> Float[Array, "..."]:
+    # A third of the exponent's range leaves room to square a ratio.
+    bound = math.log(float(jnp.finfo(jnp.result_type(log_value)).max)) / 3
+    return jnp.clip(log_value, -bound, bound)

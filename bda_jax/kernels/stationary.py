@@ -1,0 +1,132 @@
+"""Kernels on vectors that depend on distance alone."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+from bda_jax.kernels.base import CovarianceWith, Kernel, as_vector_pair, as_vectors
+from bda_jax.kernels.distances import (
+    centre_of,
+    left_factor,
+    matmul,
+    right_factor,
+    squared_distances,
+)
+from bda_jax.kernels.pytree import from_log, to_log
+
+
+class Stationary(Kernel):
+    """k(x, y) = variance * correlation(r^2), with r = |(x - y) / lengthscale|.
+
+    The lengthscale is a scalar, or has one value per dimension. A subclass writes `correlation`.
+    """
+
+    log_variance: Float[Array, ""]
+    log_lengthscale: Float[Array, "*D"]
+
+    def __init__(self, variance: ArrayLike = 1.0, lengthscale: ArrayLike = 1.0) -> None:
+        self.log_variance = to_log("variance", variance)
+        self.log_lengthscale = to_log("lengthscale", lengthscale, max_ndim=1)
+
+    @property
+    def variance(self) -> Float[Array, ""]:
+        return from_log(self.log_variance)
+
+    @property
+    def lengthscale(self) -> Float[Array, "*D"]:
+        return from_log(self.log_lengthscale)
+
+    def correlation(self, squared_distance: Array) -> Array:
+        """The correlation at r^2, elementwise. Rounding can put r^2 just below zero."""
+        raise NotImplementedError(f"{type(self).__name__} must define correlation(self, r2)")
+
+    def __call__(self, x: ArrayLike, y: ArrayLike) -> Float[Array, "N N2"]:
+        x, y = as_vector_pair(x, y)
+        centre = centre_of(y)
+        distances = squared_distances(self._scaled(x - centre), self._scaled(y - centre))
+        return self.variance * self.correlation(distances)
+
+    def diag(self, x: ArrayLike) -> Float[Array, " N"]:
+        return self.variance * self.correlation(jnp.zeros_like(self._scaled(as_vectors(x))[:, 0]))
+
+    def _against(self, y: Array) -> CovarianceWith:
+        centre, variance = centre_of(y), self.variance
+        right = right_factor(self._scaled(y - centre))
+        return lambda x: (
+            variance * self.correlation(matmul(left_factor(self._scaled(x - centre)), right))
+        )
+
+    def _scaled(self, x: Float[Array, "N D"]) -> Float[Array, "N D"]:
+        if self.log_lengthscale.shape not in ((), (1,), x.shape[1:]):
+            raise ValueError(
+                f"expected one lengthscale, or {x.shape[1]} for inputs of shape {x.shape}, "
+                f"given shape {self.log_lengthscale.shape}"
+            )
+        return x / self.lengthscale
+
+
+class RBF(Stationary):
+    """k(x, y) = variance * exp(-r^2 / 2)."""
+
+    def correlation(self, squared_distance: Array) -> Array:
+        return jnp.exp(-0.5 * squared_distance)
+
+    def _against(self, y: Array) -> CovarianceWith:
+        # One matrix product gives the whole exponent: its last row meets the column of ones.
+        centre = centre_of(y)
+        right = -0.5 * right_factor(self._scaled(y - centre))
+        right = right.at[-1].add(jnp.log(self.variance))
+        return lambda x: jnp.exp(matmul(left_factor(self._scaled(x - centre)), right))
+
+
+class Matern12(Stationary):
+    """k(x, y) = variance * exp(-r). At r = 0 it has no derivative in x, and zero is returned."""
+
+    def correlation(self, squared_distance: Array) -> Array:
+        return _matern12(squared_distance)
+
+    def _against(self, y: Array) -> CovarianceWith:
+        # The cusp would turn a rounding error e in r^2 into sqrt(e), so distances must be exact.
+        return lambda x: self(x, y)
+
+
+class Matern32(Stationary):
+    """k(x, y) = variance * (1 + a) exp(-a), with a = sqrt(3) r."""
+
+    def correlation(self, squared_distance: Array) -> Array:
+        return _matern32(3 * squared_distance)
+
+
+class Matern52(Stationary):
+    """k(x, y) = variance * (1 + a + a^2 / 3) exp(-a), with a = sqrt(5) r."""
+
+    def correlation(self, squared_distance: Array) -> Array:
+        return _matern52(5 * squared_distance)
+
+
+# As a function of s = a^2, each Matern's derivative is a multiple of the next rougher one. Saying
+# so keeps the square root's singularity out of every derivative that exists at s = 0.
+
+
+def _root(s: Array) -> Array:
+    # The threshold keeps the root's second derivative from overflowing. NaN passes through.
+    is_zero = s < jnp.finfo(s.dtype).tiny ** 0.5
+    return jnp.where(is_zero, 0, jnp.sqrt(jnp.where(is_zero, 1, s)))
+
+
+def _matern12(s: Array) -> Array:
+    return jnp.exp(-_root(s))
+
+
+@jax.custom_jvp
+def _matern32(s: Array) -> Array:
+    return (1 + _root(s)) * _matern12(s)
+
+
+@jax.custom_jvp
+def _matern52(s: Array) -> Array:
+    return (1 + _root(s) + s / 3) * _matern12(s)
+
+
+_matern32.defjvps(lambda tangent, _, s: tangent * (-_matern12(s) / 2))
+_matern52.defjvps(lambda tangent, _, s: tangent * (-_matern32(s) / 6))
