@@ -1,1 +1,25 @@
-"""Bayesian data augmentation and deep convolutional Gaussian processes in JAX."""
+"""Bayesian data augmentation and deep convolutional Gaussian processes in JAX.
+
+The interfaces are here. Import `algorithms`, `augmentations`, `gp`, `kernels`, `metrics` and
+`nets` by name.
+"""
+
+from bda_jax.interfaces import (
+    Algorithm,
+    Authenticator,
+    Batch,
+    Classifier,
+    Generator,
+    Learner,
+    TrainState,
+)
+
+__all__ = [
+    "Algorithm",
+    "Authenticator",
+    "Batch",
+    "Classifier",
+    "Generator",
+    "Learner",
+    "TrainState",
+]

@@ -126,7 +126,8 @@ class Algorithm(NamedTuple):
         objective: `(key, state, batch) -> [B]`, each real image's expected cross-entropy plus
             `penalty / N`. Summed over the training set, it is a GP's negative ELBO.
         sample: `(key, state, batch) -> images, label_probs`, a synthetic image for each of the
-            batch's labels; None for an algorithm that makes none.
+            batch's labels, with noise from the key and its `index`; None for an algorithm that
+            makes none.
     """
 
     init: Callable[[PRNGKeyArray, Batch], TrainState]

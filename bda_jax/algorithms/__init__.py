@@ -1,0 +1,7 @@
+"""Factories that return an `Algorithm`: GMCEM and the paper's baselines."""
+
+from bda_jax.algorithms.auxiliary_classifier import acgan
+from bda_jax.algorithms.bayesian_augmentation import gmcem
+from bda_jax.algorithms.supervised import plain
+
+__all__ = ["acgan", "gmcem", "plain"]

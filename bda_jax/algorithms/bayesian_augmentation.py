@@ -1,0 +1,170 @@
+"""Generalised Monte Carlo EM (Tran et al., 2017), for any classifier and generator."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from bda_jax import losses
+from bda_jax.algorithms import learning, synthesis
+from bda_jax.algorithms.learning import Stream
+from bda_jax.interfaces import (
+    Algorithm,
+    Authenticator,
+    Batch,
+    Classifier,
+    Generator,
+    Keys,
+    Metrics,
+    ModelState,
+    Params,
+    Scalar,
+    TrainState,
+)
+from bda_jax.parallel import batch_mean, fold_keys, image_keys
+
+
+def gmcem(
+    classifier: Classifier,
+    generator: Generator,
+    authenticator: Authenticator,
+    *,
+    num_train: int,
+    num_classes: int,
+    classifier_optimizer: optax.GradientTransformation | None = None,
+    generator_optimizer: optax.GradientTransformation | None = None,
+    authenticator_optimizer: optax.GradientTransformation | None = None,
+    synthetic_ratio: int = 1,
+    synthetic_weight: optax.ScalarOrSchedule = 0.5,
+    real_statistics: bool = False,
+    class_frequencies: Float[ArrayLike, " K"] | None = None,
+    axis_name: str | None = None,
+) -> Algorithm:
+    """Bayesian data augmentation (section 4.2, equations 12 to 15).
+
+    A step draws M samples, updates the classifier on
+
+        (1 - w) (1/N) sum_n l_C(t_n | x_n) + w (1/M) sum_m l_C(t_m | x_m) + penalty / num_train
+
+    and the authenticator on J_AG, and then updates the generator through those two, on the same
+    samples. The weights sum to 1, so samples are no further observations against the penalty.
+
+    Args:
+        num_train: The size of the real training set.
+        classifier_optimizer: By default the paper's Adadelta(1.0, 0.95, 1e-8).
+        generator_optimizer: By default the paper's Adam(2e-4, b1=0.5).
+        authenticator_optimizer: By default the paper's SGD(0.01).
+        synthetic_ratio: M / N. The paper's 2x, 5x and 10x are 1, 4 and 9.
+        synthetic_weight: w, or a schedule of the step. Equation 12 is 0.5, up to scale; pooling
+            all images is M / (N + M).
+        real_statistics: Take the classifier's batch statistics from real images only.
+        class_frequencies: How often each label is drawn; uniform by default.
+        axis_name: The `pmap` or `shard_map` axis over which batches are split.
+    """
+    learning.require_positive(num_train=num_train, synthetic_ratio=synthetic_ratio)
+    if isinstance(synthetic_weight, int | float) and not 0 <= synthetic_weight <= 1:
+        raise ValueError(f"synthetic_weight must be in [0, 1], given {synthetic_weight}")
+    classifier_optimizer = classifier_optimizer or optax.adadelta(1.0, rho=0.95, eps=1e-8)
+    generator_optimizer = generator_optimizer or optax.adam(2e-4, b1=0.5)
+    authenticator_optimizer = authenticator_optimizer or optax.sgd(0.01)
+    label_logits = synthesis.label_logits(num_classes, class_frequencies)
+
+    def init(key: PRNGKeyArray, batch: Batch) -> TrainState:
+        key_for = partial(jax.random.fold_in, key)
+        return TrainState(
+            jnp.zeros((), jnp.int32),
+            learning.start(
+                classifier.init(key_for(Stream.CLASSIFIER), batch.images), classifier_optimizer
+            ),
+            learning.start(generator.init(key_for(Stream.SAMPLES), batch), generator_optimizer),
+            learning.start(
+                authenticator.init(key_for(Stream.AUTHENTICATOR), batch.images, batch.labels),
+                authenticator_optimizer,
+            ),
+        )
+
+    def classifier_loss(
+        state: ModelState, both: synthesis.Pool, weight: Scalar, params: Params
+    ) -> tuple[Scalar, tuple[ModelState, Metrics]]:
+        keys = fold_keys(both.keys, Stream.CLASSIFIER)
+        counted = both.is_real if real_statistics else both.mask
+        logits, state = classifier.apply(params, state, keys, both.images, counted, True)
+        per_image = losses.cross_entropy(logits, both.label_probs)
+        real = batch_mean(per_image, both.is_real, axis_name)
+        synthetic = batch_mean(per_image, both.is_synthetic, axis_name)
+        total = (1 - weight) * real + weight * synthetic + classifier.penalty(params) / num_train
+        metrics = {"classifier_loss": total, "real_loss": real, "synthetic_loss": synthetic}
+        return total, (state, metrics | classifier.summary(params))
+
+    def authenticator_loss(
+        state: ModelState, both: synthesis.Pool, params: Params
+    ) -> tuple[Scalar, tuple[ModelState, Metrics]]:
+        keys, labels = fold_keys(both.keys, Stream.AUTHENTICATOR), both.label_probs.argmax(axis=1)
+        logits, state = authenticator.apply(params, state, keys, both.images, labels, both.mask)
+        total = synthesis.authentication_loss(logits, both, axis_name)
+        return total, (state, {"authenticator_loss": total})
+
+    def step(key: PRNGKeyArray, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        assert state.generator is not None and state.authenticator is not None
+        keys = image_keys(jax.random.fold_in(key, state.step), len(batch.labels), axis_name)
+        weight = jnp.asarray(
+            synthetic_weight(state.step) if callable(synthetic_weight) else synthetic_weight,
+            batch.images.dtype,
+        )
+        drawn = synthesis.draw(
+            generator, state.generator, keys, batch, synthetic_ratio, label_logits
+        )
+        both = synthesis.pool(keys, batch, drawn)
+
+        new_classifier, classifier_metrics = learning.descend(
+            partial(classifier_loss, state.classifier.state, both, weight),
+            state.classifier,
+            classifier_optimizer,
+            axis_name,
+        )
+        new_authenticator, authenticator_metrics = learning.descend(
+            partial(authenticator_loss, state.authenticator.state, both),
+            state.authenticator,
+            authenticator_optimizer,
+            axis_name,
+        )
+
+        def judge(
+            keys: Keys, samples: synthesis.Samples
+        ) -> tuple[Float[Array, "S M K"], Float[Array, " M"]]:
+            # This batch has no real image, so real statistics are the running ones. The states
+            # that come back are dropped: the generator's update changes no other model.
+            class_logits, _ = classifier.apply(
+                new_classifier.params,
+                new_classifier.state,
+                fold_keys(keys, Stream.CLASSIFIER),
+                samples.images,
+                drawn.mask,
+                not real_statistics,
+            )
+            real_logits, _ = authenticator.apply(
+                new_authenticator.params,
+                new_authenticator.state,
+                fold_keys(keys, Stream.AUTHENTICATOR),
+                samples.images,
+                samples.label_probs.argmax(axis=1),
+                drawn.mask,
+            )
+            return class_logits, real_logits
+
+        new_generator, generator_metrics = synthesis.update_generator(
+            judge, drawn, state.generator, generator_optimizer, axis_name
+        )
+        metrics = classifier_metrics | authenticator_metrics | generator_metrics
+        new_state = TrainState(state.step + 1, new_classifier, new_generator, new_authenticator)
+        return new_state, metrics | {"synthetic_weight": weight}
+
+    return Algorithm(
+        init,
+        step,
+        partial(learning.predict, classifier),
+        partial(learning.objective, classifier, num_train),
+        partial(synthesis.sample, generator),
+    )

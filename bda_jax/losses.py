@@ -1,0 +1,29 @@
+"""Per-image losses. Equation numbers are those of Tran et al. (2017)."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from bda_jax.interfaces import LabelProbs, Labels
+
+
+def cross_entropy(logits: Float[Array, "S B K"], targets: Labels | LabelProbs) -> Float[Array, "B"]:
+    """l_C = -(1/S) sum_s sum_k t_k log softmax(f_s)_k (equations 12, 16 and 17)."""
+    if targets.ndim == 1:
+        targets = jax.nn.one_hot(targets, logits.shape[-1], dtype=logits.dtype)
+    return -jnp.sum(targets * jax.nn.log_softmax(logits), axis=-1).mean(axis=0)
+
+
+def judged_real(logits: Float[Array, " B"]) -> Float[Array, " B"]:
+    """l_A = -log sigmoid(a) (equation 14); on samples, the generator's non-saturating loss."""
+    return jax.nn.softplus(-logits)
+
+
+def judged_synthetic(logits: Float[Array, " B"]) -> Float[Array, " B"]:
+    """l_AG = -log(1 - sigmoid(a)) (equation 15)."""
+    return jax.nn.softplus(logits)
+
+
+def predictive_log_probs(logits: Float[Array, "S B K"]) -> Float[Array, "B K"]:
+    """log p(k | x) = log (1/S) sum_s softmax(f_s)_k."""
+    return jax.nn.logsumexp(jax.nn.log_softmax(logits), axis=0) - jnp.log(len(logits))

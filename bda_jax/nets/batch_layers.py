@@ -1,0 +1,93 @@
+"""Dropout and batch normalisation whose results do not depend on the device count.
+
+Flax's dropout draws one mask for a device's whole batch, and its batch normalisation weights
+devices equally whatever their padding. `per_image_layers` stands in for both while an ordinary
+module runs, with the same variables.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from bda_jax.interfaces import Keys, Mask
+from bda_jax.parallel import device_mean, fold_keys
+
+_LEVELS = 2**16
+
+
+def _dropout(layer: nn.Dropout, keys: Keys, inputs: Float[Array, "B ..."]) -> Float[Array, "B ..."]:
+    kept_levels = round((1 - layer.rate) * _LEVELS)
+    if kept_levels in (0, _LEVELS):
+        return inputs * (kept_levels > 0)
+    shared_axes = {axis % inputs.ndim for axis in layer.broadcast_dims}
+    shape = [1 if axis in shared_axes else inputs.shape[axis] for axis in range(1, inputs.ndim)]
+    size = math.prod(shape)
+    # Two draws from each random word: hashing is much of a small network's step.
+    words = jax.vmap(lambda key: jax.random.bits(key, (-(-size // 2),), jnp.uint32))(keys)
+    levels = jnp.concatenate([words >> 16, words & (_LEVELS - 1)], axis=1)[:, :size]
+    kept = (levels < kept_levels).reshape(-1, *shape)
+    return jnp.where(kept, inputs * (_LEVELS / kept_levels), 0)
+
+
+def _batch_norm(
+    layer: nn.BatchNorm, mask: Mask, axis_name: str | None, inputs: Float[Array, "B ... C"]
+) -> Float[Array, "B ... C"]:
+    if layer.axis not in (-1, inputs.ndim - 1):
+        raise ValueError(f"expected BatchNorm over the last axis, given axis={layer.axis}")
+    values = inputs.astype(jnp.promote_types(inputs.dtype, jnp.float32))
+    rows = values.reshape(len(values), -1, values.shape[-1])
+    counted = jnp.where(mask[:, None, None], rows, 0)
+    total, total_square, count = device_mean(
+        (
+            counted.sum(axis=(0, 1)),
+            jnp.square(counted).sum(axis=(0, 1)),
+            mask.sum(dtype=values.dtype) * rows.shape[1],
+        ),
+        axis_name,
+    )
+    mean = total / count
+    variance = jnp.maximum(total_square / count - jnp.square(mean), 0)
+    for name, statistic in ("mean", mean), ("var", variance):
+        running = layer.get_variable("batch_stats", name)
+        updated = layer.momentum * running + (1 - layer.momentum) * statistic
+        layer.put_variable("batch_stats", name, updated.astype(running.dtype))
+    scale = jax.lax.rsqrt(variance + layer.epsilon) * layer.get_variable("params", "scale", 1)
+    outputs = (values - mean) * scale + layer.get_variable("params", "bias", 0)
+    return outputs.astype(layer.dtype or outputs.dtype)
+
+
+def per_image_layers(
+    keys: Keys, mask: Mask, axis_name: str | None, always_drop: bool = False
+) -> AbstractContextManager[None]:
+    """Give `nn.Dropout` a key per image, and `nn.BatchNorm` the unmasked images of all devices."""
+    dropout_calls = itertools.count()
+
+    def is_set(name: str, layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> bool:
+        """A flag that Flax takes in the constructor or as the call's second argument."""
+        return nn.merge_param(name, getattr(layer, name), args[1] if args[1:] else kwargs.get(name))
+
+    def intercept(
+        original: Callable[..., Any], args: tuple, kwargs: dict[str, Any], context: Any
+    ) -> Any:
+        layer = context.module
+        if context.method_name != "__call__":
+            return original(*args, **kwargs)
+        if isinstance(layer, nn.Dropout) and (
+            always_drop or not is_set("deterministic", layer, args, kwargs)
+        ):
+            inputs = args[0] if args else kwargs["inputs"]
+            return _dropout(layer, fold_keys(keys, next(dropout_calls)), inputs)
+        if isinstance(layer, nn.BatchNorm) and not is_set(
+            "use_running_average", layer, args, kwargs
+        ):
+            return _batch_norm(layer, mask, axis_name, args[0] if args else kwargs["x"])
+        return original(*args, **kwargs)
+
+    return nn.intercept_methods(intercept)

@@ -1,0 +1,139 @@
+"""SAME convolutions, rewritten exactly where another form is faster."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.linen.dtypes import promote_dtype
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+Maps: TypeAlias = Float[Array, "B H W C"]
+Filters: TypeAlias = Float[Array, "h w C_in C_out"]
+
+
+def plain_convolution(maps: Maps, filters: Filters, stride: int) -> Maps:
+    """XLA's own convolution, which every other form here equals."""
+    return jax.lax.conv_general_dilated(
+        maps, filters, (stride, stride), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+
+
+def _useful_taps(side: int, size: int, stride: int) -> tuple[slice, tuple[int, int]]:
+    """The filter taps along one axis that ever meet a pixel, and the padding that they need."""
+    last_start = (side - 1) // stride * stride
+    before = max(last_start + size - side, 0) // 2
+    first, stop = max(before - last_start, 0), min(before + side, size)
+    return slice(first, stop), (before - first, max(last_start + stop - before - side, 0))
+
+
+def _windows(maps: Array, filter_shape: tuple[int, ...], stride: int) -> dict[tuple, Array]:
+    """For each tap, the pixels of the padded `maps` that it meets."""
+    rows, columns = (maps.shape[axis + 1] - filter_shape[axis] + 1 for axis in range(2))
+    return {
+        (row, column): jax.lax.slice(
+            maps,
+            (0, row, column, 0),
+            (len(maps), row + rows, column + columns, maps.shape[3]),
+            (1, stride, stride, 1),
+        )
+        for row, column in np.ndindex(filter_shape[:2])
+    }
+
+
+def patches_times_matrix(maps: Maps, filters: Filters, stride: int) -> Maps:
+    """One matrix product of all patches. On a 1x1 map only the centre tap is left."""
+    (rows, row_padding), (columns, column_padding) = (
+        _useful_taps(maps.shape[axis + 1], filters.shape[axis], stride) for axis in range(2)
+    )
+    filters = filters[rows, columns]
+    padded = jnp.pad(maps, ((0, 0), row_padding, column_padding, (0, 0)))
+    patches = jnp.concatenate(list(_windows(padded, filters.shape, stride).values()), axis=-1)
+    depth = patches.shape[-1]
+    return (patches.reshape(-1, depth) @ filters.reshape(depth, -1)).reshape(*patches.shape[:3], -1)
+
+
+def multiply_then_shift(maps: Maps, filters: Filters, stride: int) -> Maps:
+    """Every tap's response at every pixel in one matrix product, then shifted and added."""
+    _, width, channels, outputs = filters.shape
+    responses = maps.reshape(-1, channels) @ jnp.moveaxis(filters, 2, 0).reshape(channels, -1)
+    padding = jax.lax.padtype_to_pads(maps.shape[1:3], filters.shape[:2], (stride,) * 2, "SAME")
+    padded = jnp.pad(responses.reshape(*maps.shape[:3], -1), ((0, 0), *padding, (0, 0)))
+    shifted = [
+        window[..., (row * width + column) * outputs :][..., :outputs]
+        for (row, column), window in _windows(padded, filters.shape, stride).items()
+    ]
+    return sum(shifted[1:], shifted[0])
+
+
+def _fastest_on_cpu(maps: Maps, filters: Filters, stride: int) -> Callable[..., Maps]:
+    """XLA's CPU convolution, or its gradient, is up to 15 times slower on these shapes."""
+    height, width, channels, outputs = filters.shape
+    output_pixels = -(-maps.shape[1] // stride) * -(-maps.shape[2] // stride)
+    few_taps = height * width == 1 or height * width * channels <= 32
+    if output_pixels <= 16 or few_taps or (stride > 1 and output_pixels <= 64):
+        return patches_times_matrix
+    if outputs <= 4 and channels >= 64:
+        return multiply_then_shift
+    return plain_convolution
+
+
+def convolve(maps: Maps, filters: Filters, stride: int = 1) -> Maps:
+    """A SAME convolution, in the form that is fastest where it is compiled."""
+    on_cpu = _fastest_on_cpu(maps, filters, stride)
+    if on_cpu is plain_convolution:
+        return plain_convolution(maps, filters, stride)
+    return jax.lax.platform_dependent(
+        maps,
+        filters,
+        cpu=partial(on_cpu, stride=stride),
+        default=partial(plain_convolution, stride=stride),
+    )
+
+
+def upsample_and_convolve(maps: Maps, filters: Filters) -> Maps:
+    """Nearest-neighbour 2x upsampling, then a convolution with square filters of odd size.
+
+    Taps that fall on the same low-resolution pixel are summed, separately for each of the four
+    output pixels above it. A 5x5 convolution becomes a 3x3 one with four times the channels and a
+    pixel shuffle, for 25/9 times less arithmetic.
+    """
+    reach = len(filters) // 2
+    offsets = (np.arange(2)[:, None] + np.arange(-reach, reach + 1)) // 2
+    falls_on = offsets[:, None, :] == np.arange(offsets.min(), offsets.max() + 1)[:, None]
+    grouping = jnp.asarray(falls_on, filters.dtype)
+    summed = jnp.einsum("aot,bpu,tuic->opiabc", grouping, grouping, filters, precision="highest")
+    phases = convolve(maps, summed.reshape(*summed.shape[:3], -1).astype(maps.dtype))
+    count, height, width, _ = maps.shape
+    phases = phases.reshape(count, height, width, 2, 2, -1).swapaxes(2, 3)
+    return phases.reshape(count, 2 * height, 2 * width, -1)
+
+
+class Conv(nn.Module):
+    """A square SAME convolution with `nn.Conv`'s parameters, optionally of the upsampled input."""
+
+    features: int
+    size: int
+    stride: int = 1
+    upsample: bool = False
+    use_bias: bool = True
+    kernel_init: nn.initializers.Initializer = nn.initializers.glorot_uniform()
+    dtype: DTypeLike | None = None
+
+    @nn.compact
+    def __call__(self, maps: Maps) -> Maps:
+        shape = (self.size, self.size, maps.shape[-1], self.features)
+        filters = self.param("kernel", self.kernel_init, shape, jnp.float32)
+        maps, cast_filters = promote_dtype(maps, filters, dtype=self.dtype)
+        if self.upsample:
+            maps = upsample_and_convolve(maps, filters)
+        else:
+            maps = convolve(maps, cast_filters, self.stride)
+        if self.use_bias:
+            bias = self.param("bias", nn.initializers.zeros, (self.features,), jnp.float32)
+            maps += bias.astype(maps.dtype)
+        return maps

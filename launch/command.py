@@ -1,0 +1,55 @@
+"""What all commands share: flags, help, and how they end."""
+
+import difflib
+import signal
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import NoReturn
+
+from absl import flags, logging
+
+from launch.console import UserError, notice
+
+HELP = frozenset({"-h", "-help", "--help", "--helpfull"})
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """' Did you mean X?' for the nearest known word, or nothing. Prefixes like 'config.' are free."""
+    by_stem = {name.rpartition(".")[2]: name for name in known}
+    matches = difflib.get_close_matches(word.rpartition(".")[2], by_stem, n=1)
+    return f" Did you mean {by_stem[matches[0]]}?" if matches else ""
+
+
+def parse(values: flags.FlagValues, arguments: Sequence[str], usage: str) -> None:
+    """Fill `values` from the command line, or print help and exit."""
+    if HELP & set(arguments):
+        print(usage.strip(), "\n\nFlags:")
+        for name in values:
+            flag = values[name]
+            default = "" if flag.default is None else f"={flag.default_as_str.strip(chr(39))}"
+            print(f"  --{name}{default}\n      {flag.help}")
+        raise SystemExit(0)
+    try:
+        leftover = values(["", *arguments])[1:]
+    except flags.UnrecognizedFlagError as error:
+        hint = suggestion(
+            error.flagname, (f"--{name}" if "." not in name else name for name in values)
+        )
+        raise UserError(f"Unknown flag --{error.flagname}.{hint} --help lists them.") from None
+    except flags.Error as error:
+        raise UserError(str(error)) from None
+    if leftover:
+        raise UserError(f"Unexpected argument {leftover[0]!r}. Write settings as --NAME=VALUE.")
+
+
+def run(main: Callable[[Sequence[str]], None]) -> NoReturn:
+    """Run a command, turning a user's mistake into a short message and a non-zero status."""
+    logging.set_verbosity(logging.ERROR)  # Orbax logs dozens of lines for each save.
+    try:
+        main(sys.argv[1:])
+    except (UserError, OSError) as error:
+        notice(f"Error: {error}")
+        raise SystemExit(1) from None
+    except KeyboardInterrupt:
+        raise SystemExit(128 + signal.SIGINT) from None
+    raise SystemExit(0)

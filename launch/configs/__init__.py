@@ -1,0 +1,19 @@
+"""Typed configs. A user's own file subclasses one of these, and returns it from `get_config()`."""
+
+from launch.configs.base import Config, Task, setting
+from launch.configs.classifiers import GPConfig, NetworkConfig
+from launch.configs.methods import AcganConfig, GmcemConfig, GmcemGPConfig, PmdaConfig
+from launch.configs.presets import named
+
+__all__ = [
+    "AcganConfig",
+    "Config",
+    "GPConfig",
+    "GmcemConfig",
+    "GmcemGPConfig",
+    "NetworkConfig",
+    "PmdaConfig",
+    "Task",
+    "named",
+    "setting",
+]

@@ -1,0 +1,123 @@
+"""The settings that every run has, and what a config must be able to build."""
+
+import dataclasses
+import math
+import typing
+from typing import Any, Literal
+
+import optax
+from jax.typing import DTypeLike
+
+from bda_jax import Algorithm, Classifier, algorithms
+from launch.console import UserError
+
+SHIPPED_SAMPLE = "fashion_sample"
+
+
+def setting(default: Any, help: str, low: float | None = None, high: float | None = None) -> Any:
+    """A config field with its help text and inclusive bounds."""
+    return dataclasses.field(default=default, metadata={"help": help, "low": low, "high": high})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Task:
+    """What a config needs to know about the data and the devices to build its models.
+
+    Attributes:
+        class_counts: The number of training images in each class.
+        schedule_steps: The length of schedules: the `steps` that the run began with.
+        dtype: What networks compute in. Their parameters are float32.
+        axis_name: The `pmap` axis, for the algorithm and for batch statistics.
+    """
+
+    image_shape: tuple[int, int, int]
+    class_counts: tuple[int, ...]
+    schedule_steps: int
+    dtype: DTypeLike
+    axis_name: str | None
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.class_counts)
+
+    @property
+    def num_train(self) -> int:
+        return sum(self.class_counts)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config:
+    """A run. A subclass adds a classifier, and may replace plain training by another method.
+
+    A workdir that lacks a field gets the default written here, so a new field's default must
+    keep the behaviour from before it.
+    """
+
+    data: str = setting(SHIPPED_SAMPLE, "A TFDS name, an .npz file or a folder of IDX files.")
+    steps: int = setting(2000, "Training steps.", 1, 2**31 - 1)
+    batch_size: int = setting(100, "Real images in a step, over all devices.", 1)
+    seed: int = setting(0, "Seeds the parameters, the data's order and all noise.", 0, 2**31 - 1)
+    train_size: int = setting(0, "Train on a stratified subset of this size; 0 means all.", 0)
+    test_size: int = setting(0, "Test on a stratified subset of this size; 0 means all.", 0)
+    val_size: int = setting(
+        -1, "Validation images, out of the training images; -1 means a tenth, up to 2,000.", -1
+    )
+    image_size: int = setting(0, "Resize images to a square of this side; 0 keeps them.", 0, 1024)
+    precision: Literal["auto", "float32", "bfloat16"] = setting(
+        "auto", "What networks compute in; auto is bfloat16 on accelerators and float32 on CPUs."
+    )
+    learning_rate: float = setting(1.0, "The classifier's rate, at its peak.", 0)
+    schedule: Literal["constant", "cosine"] = setting("constant", "How that rate changes.")
+    log_every: int = setting(100, "Steps between lines of metrics.jsonl.", 1)
+    eval_every: int = setting(500, "Steps between validation scores and sample grids.", 1)
+    checkpoint_every: int = setting(500, "Steps between checkpoints.", 1)
+
+    def __post_init__(self) -> None:
+        types = typing.get_type_hints(type(self))
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if expected := _violation(value, types[field.name], field.metadata):
+                raise UserError(f"config.{field.name} must be {expected}, given {value!r}.")
+
+    def rate(self, peak: float, task: Task) -> optax.ScalarOrSchedule:
+        """`peak` under this config's schedule."""
+        if self.schedule == "constant":
+            return peak
+        return optax.cosine_decay_schedule(peak, task.schedule_steps)
+
+    def make_classifier(self, task: Task, num_outputs: int) -> Classifier:
+        """The classifier. `num_outputs` is the number of classes, and one more for AC-GAN."""
+        raise NotImplementedError
+
+    def make_optimizer(self, task: Task) -> optax.GradientTransformation:
+        """The classifier's optimiser."""
+        raise NotImplementedError
+
+    def make_algorithm(self, task: Task) -> Algorithm:
+        return algorithms.plain(
+            self.make_classifier(task, task.num_classes),
+            self.make_optimizer(task),
+            num_train=task.num_train,
+            axis_name=task.axis_name,
+        )
+
+
+def _violation(value: Any, kind: Any, bounds: typing.Mapping[str, Any]) -> str | None:
+    """What `value` should have been, if it is not."""
+    if typing.get_origin(kind) is Literal:
+        choices = typing.get_args(kind)
+        return None if value in choices else f"one of {', '.join(map(str, choices))}"
+    if kind == tuple[int, ...]:
+        whole = isinstance(value, tuple) and all(type(entry) is int for entry in value)
+        return None if whole and value else "a tuple of whole numbers"
+    if kind not in (bool, int, float, str):
+        return f"declared as bool, int, float, str, a Literal or tuple[int, ...], not {kind}"
+    if not isinstance(value, int | float if kind is float else kind):
+        return f"of type {kind.__name__}"
+    if kind is float and not math.isfinite(value):
+        return "finite"
+    if bounds.get("low") is not None and value < bounds["low"]:
+        return f"at least {bounds['low']}"
+    if bounds.get("high") is not None and value > bounds["high"]:
+        return f"at most {bounds['high']}"
+    return None

@@ -1,0 +1,96 @@
+"""From `--config` and its overrides to a config, and from a saved one back again."""
+
+import ast
+import dataclasses
+import runpy
+import sys
+import typing
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from absl import flags
+
+from launch.configs.base import Config
+from launch.configs.presets import named
+from launch.console import UserError
+
+PREFIX = "config."
+
+
+class Choice(NamedTuple):
+    """A config with its name and, if it is a user's own, the file that made it."""
+
+    name: str
+    config: Config
+    file: Path | None = None
+
+    def code(self) -> str:
+        """The user's file without its comments and layout; empty for a named config."""
+        return ast.unparse(ast.parse(self.file.read_bytes())) if self.file else ""
+
+
+def _from_file(path: Path, imports_from: Path) -> Config:
+    if not path.is_file():
+        raise UserError(f"The config file {path} does not exist.")
+    if str(imports_from) not in sys.path:
+        sys.path.append(str(imports_from))
+    # The name of a module that stays loaded, which is where dataclasses look annotations up.
+    get_config = runpy.run_path(str(path), run_name="bda_jax_user_config").get("get_config")
+    config = get_config() if callable(get_config) else None
+    if not isinstance(config, Config):
+        raise UserError(f"{path} must define get_config(), returning a launch.configs.Config.")
+    return config
+
+
+def choose(name_or_file: str, **overrides: Any) -> Choice:
+    if not name_or_file.endswith(".py"):
+        return Choice(name_or_file, named(name_or_file, **overrides))
+    path = Path(name_or_file).expanduser().absolute()
+    return Choice(path.stem, dataclasses.replace(_from_file(path, path.parent), **overrides), path)
+
+
+def restore(name: str, settings: dict[str, Any], copy: Path, original: str | None) -> Choice:
+    """A saved config. A user's own is run from its `copy`, with its `original`'s neighbours."""
+    kind = type(named(name) if original is None else _from_file(copy, Path(original).parent))
+    if unknown := settings.keys() - {field.name for field in dataclasses.fields(kind)}:
+        raise UserError(f"The run has the setting {min(unknown)}, which this version lacks.")
+    values = {key: tuple(v) if isinstance(v, list) else v for key, v in settings.items()}
+    return Choice(name, kind(**values), None if original is None else copy)
+
+
+class _IntegerList(flags.ArgumentParser):
+    def parse(self, argument: Any) -> tuple[int, ...]:
+        if isinstance(argument, tuple):
+            return argument
+        return tuple(int(entry) for entry in argument.strip("()[], ").split(","))
+
+
+def define_flags(config: Config, values: flags.FlagValues) -> None:
+    """A `--config.FIELD` flag for each field."""
+    parsers: dict[Any, flags.ArgumentParser] = {
+        int: flags.IntegerParser(),
+        float: flags.FloatParser(),
+        tuple[int, ...]: _IntegerList(),
+    }
+    types = typing.get_type_hints(type(config))
+    for field in dataclasses.fields(config):
+        name, kind, default = PREFIX + field.name, types[field.name], getattr(config, field.name)
+        help = field.metadata.get("help", field.name)
+        if kind is bool:
+            flags.DEFINE_bool(name, default, help, values)
+        elif typing.get_origin(kind) is Literal:
+            flags.DEFINE_enum(name, default, typing.get_args(kind), help, values)
+        elif kind is str:
+            flags.DEFINE_string(name, default, help, values)
+        else:
+            serializer = flags.ListSerializer(",") if kind == tuple[int, ...] else None
+            flags.DEFINE(parsers[kind], name, default, help, values, serializer)
+
+
+def overrides(values: flags.FlagValues) -> dict[str, Any]:
+    """The fields that the command line gave."""
+    return {
+        name.removeprefix(PREFIX): values[name].value
+        for name in values
+        if name.startswith(PREFIX) and values[name].present
+    }

@@ -1,0 +1,95 @@
+"""The two kinds of classifier. As they stand, these configs train without augmentation."""
+
+import dataclasses
+from functools import partial
+from typing import Literal
+
+import flax.linen as nn
+import optax
+
+from bda_jax import Classifier, gp, nets
+from launch.configs.base import Config, Task, setting
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NetworkConfig(Config):
+    """A neural classifier. The defaults are those of Tran et al. (2017)."""
+
+    classifier: Literal[
+        "resnet18", "resnetpa", "dropout_cnn", "small_resnet18", "small_resnetpa", "small_cnn"
+    ] = setting("resnet18", "The network.")
+    stem: Literal["imagenet", "cifar"] = setting(
+        "imagenet", "ResNet18's first layer: 7x7 with stride 2 and a pool, or 3x3."
+    )
+    optimizer: Literal["adadelta", "adam"] = setting(
+        "adadelta", "The classifier's optimiser. Set learning_rate with it."
+    )
+    l2: float = setting(1e-4, "Times the kernels' sum of squares, added to the mean loss.", 0)
+    dropout_samples: int = setting(0, "Keep dropout on at test time, for this many samples.", 0)
+
+    def make_network(self, task: Task, num_outputs: int) -> nn.Module:
+        """A Flax module from images to `num_outputs` logits."""
+        networks: dict[str, partial[nn.Module]] = {
+            "resnet18": partial(nets.ResNet18, stem=self.stem),
+            "resnetpa": partial(nets.ResNetpa),
+            "dropout_cnn": partial(nets.DropoutCNN),
+            "small_resnet18": partial(nets.ResNet18, stem=self.stem, width=16),
+            "small_resnetpa": partial(nets.ResNetpa, width=32, num_blocks=4),
+            "small_cnn": partial(nets.SmallCNN),
+        }
+        return networks[self.classifier](num_outputs, dtype=task.dtype)
+
+    def make_classifier(self, task: Task, num_outputs: int) -> Classifier:
+        return nets.as_classifier(
+            self.make_network(task, num_outputs),
+            l2_penalty=self.l2 * task.num_train,
+            dropout_samples=self.dropout_samples,
+            axis_name=task.axis_name,
+        )
+
+    def make_optimizer(self, task: Task) -> optax.GradientTransformation:
+        rate = self.rate(self.learning_rate, task)
+        if self.optimizer == "adadelta":
+            return optax.adadelta(rate, rho=0.95, eps=1e-8)
+        return optax.adam(rate)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GPConfig(Config):
+    """A convolutional GP. A per-layer setting takes one value, or one for each layer."""
+
+    kernel: Literal["tick", "weighted"] = setting("tick", "The output layer's kernel.")
+    depth: int = setting(1, "GP layers, with the output layer.", 1)
+    num_inducing: tuple[int, ...] = setting((384,), "Inducing patches, per layer.")
+    patch_size: tuple[int, ...] = setting((5,), "The side of a patch, per layer.")
+    stride: tuple[int, ...] = setting((1,), "Pixels between patches, per layer.")
+    hidden_maps: tuple[int, ...] = setting((10,), "Feature maps, per hidden layer.")
+    full_covariance: bool = setting(
+        False, "Sample hidden layers with the covariance between patches, not marginally."
+    )
+    learning_rate: float = setting(0.01, "Adam's peak rate for kernels and inducing patches.", 0)
+    mean_rate: float = setting(0.03, "Adam's peak rate for the mean of q(u).", 0)
+    factor_rate: float = setting(0.001, "Adam's peak rate for the factor of q(u).", 0)
+    warm_start: str = setting("", "The workdir of a shallower GP to start from.")
+
+    def make_classifier(self, task: Task, num_outputs: int) -> Classifier:
+        def per_layer(values: tuple[int, ...]) -> int | list[int]:
+            return values[0] if len(values) == 1 else list(values)
+
+        return gp.conv_gp_classifier(
+            num_outputs,
+            tick=self.kernel == "tick",
+            depth=self.depth,
+            num_inducing=per_layer(self.num_inducing),
+            patch_shape=per_layer(self.patch_size),
+            strides=per_layer(self.stride),
+            hidden_maps=per_layer(self.hidden_maps),
+            full_covariance=self.full_covariance,
+        )
+
+    def make_optimizer(self, task: Task) -> optax.GradientTransformation:
+        peaks = {"mean": self.mean_rate, "factor": self.factor_rate, "other": self.learning_rate}
+        return optax.partition(
+            {label: optax.adam(self.rate(peak, task)) for label, peak in peaks.items()},
+            gp.parameter_labels,
+        )

@@ -1,0 +1,116 @@
+"""The ways to augment. Those that train a generator combine with either kind of classifier."""
+
+import dataclasses
+from typing import Literal
+
+import numpy as np
+import optax
+
+from bda_jax import Algorithm, Authenticator, Generator, algorithms, augmentations, nets
+from launch.configs.base import Config, Task, setting
+from launch.configs.classifiers import GPConfig, NetworkConfig
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PmdaConfig(NetworkConfig):
+    """Rotations and shifts of the real images."""
+
+    synthetic_ratio: int = setting(1, "Copies of each image: 1, 4, 9 give 2x, 5x, 10x.", 1)
+    fresh: bool = setting(False, "Transform every image afresh, in place of the fixed copies.")
+
+    def make_algorithm(self, task: Task) -> Algorithm:
+        return algorithms.plain(
+            self.make_classifier(task, task.num_classes),
+            self.make_optimizer(task),
+            num_train=task.num_train,
+            augmentation=augmentations.pmda(
+                None if self.fresh else self.synthetic_ratio, seed=self.seed
+            ),
+            axis_name=task.axis_name,
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Generative(Config):
+    generator: Literal["paper", "small"] = setting("paper", "The generator.")
+    generator_rate: float = setting(2e-4, "The generator's Adam rate, at its peak.", 0)
+    synthetic_ratio: int = setting(1, "Samples per real image: 1, 4, 9 give 2x, 5x, 10x.", 1)
+    uniform_labels: bool = setting(True, "Draw labels uniformly, not as often as in the data.")
+
+    def make_generator(self, task: Task) -> Generator:
+        network = nets.PaperGenerator if self.generator == "paper" else nets.SmallGenerator
+        module = network(task.num_classes, task.image_shape, dtype=task.dtype)
+        return nets.as_generator(module, task.num_classes, axis_name=task.axis_name)
+
+    def _generator_optimizer(self, task: Task) -> optax.GradientTransformation:
+        return optax.adam(self.rate(self.generator_rate, task), b1=0.5)
+
+    def _class_frequencies(self, task: Task) -> np.ndarray | None:
+        return None if self.uniform_labels else np.array(task.class_counts) / task.num_train
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AcganConfig(_Generative, NetworkConfig):
+    """AC-GAN, with the classifier's network as its discriminator."""
+
+    def make_algorithm(self, task: Task) -> Algorithm:
+        return algorithms.acgan(
+            self.make_classifier(task, task.num_classes + 1),
+            self.make_generator(task),
+            num_train=task.num_train,
+            num_classes=task.num_classes,
+            discriminator_optimizer=self.make_optimizer(task),
+            generator_optimizer=self._generator_optimizer(task),
+            synthetic_ratio=self.synthetic_ratio,
+            class_frequencies=self._class_frequencies(task),
+            axis_name=task.axis_name,
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Gmcem(_Generative):
+    authenticator: Literal["paper", "small"] = setting("paper", "The authenticator.")
+    authenticator_optimizer: Literal["sgd", "adam"] = setting("sgd", "Its optimiser.")
+    authenticator_rate: float = setting(0.01, "Its rate, at its peak.", 0)
+    synthetic_weight: float = setting(0.5, "The samples' share of the classifier's loss.", 0, 1)
+    pooled: bool = setting(False, "Use M / (N + M) in place of synthetic_weight.")
+    ramp: float = setting(0.0, "The share of the steps over which that weight rises from 0.", 0, 1)
+    real_statistics: bool = setting(False, "Take batch statistics from real images only.")
+
+    def make_authenticator(self, task: Task) -> Authenticator:
+        module = nets.ConvAuthenticator(dtype=task.dtype)
+        if self.authenticator == "small":
+            module = module.clone(widths=(16, 32, 64), strides=(2, 2, 2))
+        return nets.as_authenticator(module, axis_name=task.axis_name)
+
+    def make_algorithm(self, task: Task) -> Algorithm:
+        ratio = self.synthetic_ratio
+        weight = ratio / (1 + ratio) if self.pooled else self.synthetic_weight
+        ramp_steps = round(self.ramp * task.schedule_steps)
+        rate = self.rate(self.authenticator_rate, task)
+        uses_sgd = self.authenticator_optimizer == "sgd"
+        return algorithms.gmcem(
+            self.make_classifier(task, task.num_classes),
+            self.make_generator(task),
+            self.make_authenticator(task),
+            num_train=task.num_train,
+            num_classes=task.num_classes,
+            classifier_optimizer=self.make_optimizer(task),
+            generator_optimizer=self._generator_optimizer(task),
+            authenticator_optimizer=optax.sgd(rate) if uses_sgd else optax.adam(rate, b1=0.5),
+            synthetic_ratio=ratio,
+            synthetic_weight=optax.linear_schedule(0, weight, ramp_steps) if ramp_steps else weight,
+            real_statistics=self.real_statistics,
+            class_frequencies=self._class_frequencies(task),
+            axis_name=task.axis_name,
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GmcemConfig(_Gmcem, NetworkConfig):
+    """Bayesian data augmentation with a neural classifier. The defaults are the paper's."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GmcemGPConfig(GPConfig, _Gmcem):
+    """Bayesian data augmentation with a convolutional GP as the classifier."""

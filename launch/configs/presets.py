@@ -1,0 +1,98 @@
+"""The named configs: a preset of data and sizes, then a method."""
+
+from typing import Any
+
+from launch.command import suggestion
+from launch.configs.base import SHIPPED_SAMPLE, Config
+from launch.configs.classifiers import GPConfig, NetworkConfig
+from launch.configs.methods import AcganConfig, GmcemConfig, GmcemGPConfig, PmdaConfig
+from launch.console import UserError
+
+Settings = dict[str, Any]
+
+_SOURCES = {
+    "small": SHIPPED_SAMPLE,
+    "mnist": "mnist",
+    "fashion": "fashion_mnist",
+    "cifar10": "cifar10",
+    "cifar100": "cifar100",
+}
+_METHODS: dict[str, type[Config]] = {
+    "plain": NetworkConfig,
+    "pmda": PmdaConfig,
+    "gmcem": GmcemConfig,
+    "acgan": AcganConfig,
+    "cnn": NetworkConfig,
+    "convgp": GPConfig,
+    "tick": GPConfig,
+    "gmcem_tick": GmcemGPConfig,
+}
+NAMES = tuple(f"{preset}_{method}" for preset in _SOURCES for method in _METHODS)
+
+
+def listing() -> str:
+    """Every name, a preset to a line."""
+    return "\n".join(
+        "  " + " ".join(f"{preset}_{method}" for method in _METHODS) for preset in _SOURCES
+    )
+
+
+def _paper_settings(preset: str, method: str, depth: int) -> Settings:
+    long_run = {"eval_every": 2000, "checkpoint_every": 1000}
+    if method == "cnn":
+        return long_run | _DROPOUT_CNN | {"steps": 50_000, "batch_size": 128}
+    if not issubclass(_METHODS[method], GPConfig):
+        epoch = 500 if preset.startswith("cifar") else 600
+        return {"steps": 100 * epoch, "eval_every": epoch, "checkpoint_every": epoch}
+    # Dutordoir et al.'s two tables have different set-ups.
+    shallow = {"steps": 50_000, "batch_size": 128, "num_inducing": (1000,)}
+    deep = {"steps": 300_000, "batch_size": 32, "num_inducing": (384,)}
+    return long_run | {"schedule": "cosine"} | (shallow if depth == 1 else deep)
+
+
+def _small_settings(method: str, depth: int) -> Settings:
+    settings: Settings = {"steps": 2000, "batch_size": 64, "schedule": "cosine"}
+    if method == "cnn":
+        settings |= _DROPOUT_CNN | {"steps": 1000}
+    elif issubclass(_METHODS[method], GPConfig):
+        settings |= {"steps": 2500, "num_inducing": (256,), "stride": (2,) + (1,) * (depth - 1)}
+    else:
+        settings |= {"classifier": "small_cnn", "optimizer": "adam", "learning_rate": 3e-3}
+    if method in ("gmcem", "gmcem_tick", "acgan"):
+        settings |= {"generator": "small", "generator_rate": 1e-3, "uniform_labels": False}
+    if method in ("gmcem", "gmcem_tick"):
+        settings |= {
+            "authenticator": "small",
+            "authenticator_optimizer": "adam",
+            "authenticator_rate": 1e-3,
+            "synthetic_weight": 0.3,
+            "ramp": 0.8,
+        }
+    return settings
+
+
+_DROPOUT_CNN: Settings = {
+    "classifier": "dropout_cnn",
+    "optimizer": "adam",
+    "learning_rate": 1e-3,
+    "schedule": "cosine",
+    "l2": 0.0,
+}
+
+
+def named(name: str, **overrides: Any) -> Config:
+    """The config called `name`, with `overrides`. A GP's other defaults follow its `depth`."""
+    if name not in NAMES:
+        raise UserError(
+            f"Unknown config {name!r}.{suggestion(name, NAMES)} "
+            f"Give a .py file, or one of:\n{listing()}"
+        )
+    preset, method = name.split("_", 1)
+    depth = overrides.get("depth", 1)
+    if preset == "small":
+        settings = _small_settings(method, depth)
+    else:
+        settings = _paper_settings(preset, method, depth)
+    if method == "convgp":
+        settings["kernel"] = "weighted"
+    return _METHODS[method](**{"data": _SOURCES[preset]} | settings | overrides)

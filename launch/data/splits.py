@@ -1,0 +1,178 @@
+"""A run's training, validation and test images. They depend on neither the seed nor the method."""
+
+import hashlib
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from launch.configs import Config
+from launch.console import UserError, notice
+from launch.data import arrays, sources
+from launch.data.arrays import PixelRange, Raw, Source, Split
+
+_HELD_OUT_SHARE = 0.2
+_MOST_VALIDATION_IMAGES = 2000
+
+
+class Description(NamedTuple):
+    """What a workdir keeps of its data: enough to build the models, and to read more alike."""
+
+    class_names: tuple[str, ...]
+    class_counts: tuple[int, ...]
+    image_shape: tuple[int, int, int]
+    pixel_range: PixelRange
+    fingerprint: str
+
+
+class Dataset(NamedTuple):
+    train: Split
+    val: Split
+    test: Split
+    description: Description
+
+
+def _stratified_order(labels: Int[np.ndarray, " N"]) -> Int[np.ndarray, " N"]:
+    """An order whose every prefix has the classes in proportion, after one image of each."""
+    # RandomState, because NumPy promises never to change its streams.
+    shuffled = np.random.RandomState(0).permutation(len(labels))
+    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    counts = np.bincount(labels)
+    rank = np.arange(len(labels)) - np.repeat(np.cumsum(counts) - counts, counts)
+    position = np.where(rank == 0, 0, (rank + 0.5) / np.repeat(counts, counts))
+    return by_class[np.argsort(position, kind="stable")]
+
+
+def _divide(split: Split, size: int) -> tuple[Split, Split]:
+    """A stratified `size` images, and the rest, each in the source's order."""
+    order = _stratified_order(split.labels)
+    return split.take(np.sort(order[:size])), split.take(np.sort(order[size:]))
+
+
+def _hold_out(train: Split, size: int, name: str) -> tuple[Split, Split]:
+    """What remains, with every class, and `size` images held out."""
+    spare = len(train.labels) - len(np.unique(train.labels))
+    if size > spare:
+        raise UserError(f"config.{name} is {size}, but only {spare} images can be spared.")
+    return _divide(train, len(train.labels) - size)
+
+
+def _subset(split: Split, size: int, name: str) -> Split:
+    if size > len(split.labels):
+        raise UserError(f"config.{name} is {size}, but there are only {len(split.labels)} images.")
+    return _divide(split, size)[0] if size else split
+
+
+def _prepare(
+    raw: Raw, source: Source, class_names: tuple[str, ...], pixel_range: PixelRange, side: int
+) -> Split:
+    """One split, with the given classes and pixel range."""
+    images = arrays.checked_images(raw)
+    names, places = arrays.name_classes(raw, source.class_names)
+    numbers = {name: number for number, name in enumerate(class_names)}
+    if source.class_names is None and not any(name.isdigit() for name in class_names):
+        numbers |= {str(number): number for number in range(len(class_names))}
+    if unknown := [name for name in names if name not in numbers]:
+        raise UserError(f"{raw.where} has the class {unknown[0]!r}, which has no training image.")
+    labels = np.array([numbers[name] for name in names], np.int32)[places]
+    if tuple(pixel_range) in arrays.USUAL_RANGES:
+        own_range = arrays.fit_pixel_range(images)
+        if own_range not in arrays.USUAL_RANGES:
+            raise UserError(
+                f"{raw.where}: pixels run from {own_range[0]:g} to {own_range[1]:g}, unlike the "
+                f"training images' {pixel_range[0]:g} to {pixel_range[1]:g}."
+            )
+        # A split may be saved in another usual form; one that merely lacks black is not.
+        if (own_range, tuple(pixel_range)) != ((0, 1), (-1, 1)):
+            pixel_range = own_range
+    return Split(arrays.resize(arrays.to_bytes(images, pixel_range), side), labels)
+
+
+def _require_shape(split: Split, image_shape: tuple[int, ...], where: str) -> None:
+    if split.images.shape[1:] != image_shape:
+        raise UserError(
+            f"{where}: expected images of shape {image_shape}, like the training images, "
+            f"given {split.images.shape[1:]}."
+        )
+
+
+def load(config: Config) -> Dataset:
+    """Read `config.data`. Validation images are set aside before `train_size` are chosen."""
+    source = sources.read(config.data)
+    if "train" not in source.splits:
+        raise UserError(f"{config.data} has no training split.")
+    raw = source.splits["train"]
+    pixel_range = arrays.fit_pixel_range(arrays.checked_images(raw))
+    if pixel_range not in arrays.USUAL_RANGES:
+        notice(f"Pixels from {pixel_range[0]:g} to {pixel_range[1]:g} are scaled to 256 levels.")
+    class_names = tuple(arrays.name_classes(raw, source.class_names)[0])
+    if len(class_names) < 2:
+        raise UserError(f"{raw.where} has the single class {class_names[0]!r}; two are needed.")
+    if 0 < config.train_size < len(class_names):
+        raise UserError(
+            f"config.train_size is {config.train_size}, fewer than the {len(class_names)} classes."
+        )
+    splits = {
+        name: _prepare(raw, source, class_names, pixel_range, config.image_size)
+        for name, raw in source.splits.items()
+    }
+    train = splits["train"]
+    height, width, channels = train.images.shape[1:]
+    for name, split in splits.items():
+        _require_shape(split, (height, width, channels), source.splits[name].where)
+
+    def spare() -> int:
+        return max(len(train.labels) - max(config.train_size, len(class_names)), 0)
+
+    if "test" in splits:
+        test = splits["test"]
+    else:
+        size = max(min(round(_HELD_OUT_SHARE * len(train.labels)), spare()), 1)
+        train, test = _hold_out(train, size, "test_size")
+        notice(f"{config.data} has no test split: {size} training images are held out as one.")
+
+    if "val" in splits and config.val_size != 0:
+        val = _subset(splits["val"], max(config.val_size, 0), "val_size")
+    else:
+        size = config.val_size
+        if size == -1:
+            size = min(len(train.labels) // 10, _MOST_VALIDATION_IMAGES, spare())
+        train, val = _hold_out(train, size, "val_size")
+
+    train = _subset(train, config.train_size, "train_size")
+    test = _subset(test, config.test_size, "test_size")
+    digest = hashlib.sha256()
+    for array in (*train, *val, *test):
+        digest.update(repr(array.shape).encode())
+        digest.update(np.ascontiguousarray(array))
+    counts = tuple(np.bincount(train.labels).tolist())
+    description = Description(
+        class_names, counts, (height, width, channels), pixel_range, digest.hexdigest()
+    )
+    return Dataset(train, val, test, description)
+
+
+def reload(config: Config, expected: Description) -> Dataset:
+    """A run's own data, which must be as it was."""
+    try:
+        data = load(config)
+    except UserError as error:
+        raise UserError(f"{error} That is the run's own data; --data= gives other data.") from None
+    if data.description != expected:
+        raise UserError(f"{config.data} has changed since the run. --data= uses it as it is now.")
+    return data
+
+
+def load_like(source_name: str, split_name: str, like: Description, image_size: int) -> Split:
+    """A split of another source, prepared as a run's own data was. A lone split serves any name."""
+    source = sources.read(source_name)
+    if len(source.splits) == 1:
+        (split_name,) = source.splits
+    if split_name not in source.splits:
+        raise UserError(
+            f"{source_name} has no {split_name} split, only {', '.join(source.splits)}."
+        )
+    raw = source.splits[split_name]
+    split = _prepare(raw, source, like.class_names, like.pixel_range, image_size)
+    _require_shape(split, like.image_shape, raw.where)
+    return split

@@ -1,0 +1,62 @@
+"""The devices of a run, and how arrays are laid over them."""
+
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Int
+
+from launch.storage import cache_dir
+
+AXIS = "batch"
+PADDING = -1
+"""The row number of an image that only fills a batch up."""
+
+Tree = TypeVar("Tree")
+
+
+def use_compilation_cache() -> None:
+    """Keep compiled functions between starts, unless the user has chosen a folder for that."""
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def has_accelerator() -> bool:
+    return jax.default_backend() != "cpu"
+
+
+def describe() -> dict[str, Any]:
+    return {
+        "platform": jax.default_backend(),
+        "kind": jax.devices()[0].device_kind,
+        "count": jax.device_count(),
+    }
+
+
+def resident_bytes() -> int:
+    """The largest training set to keep on each device: a quarter of its memory, or 4 GiB."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 16 << 30) // 4
+
+
+def _put(tree: Tree, layout: PartitionSpec) -> Tree:
+    return jax.device_put(tree, NamedSharding(Mesh(np.array(jax.devices()), (AXIS,)), layout))
+
+
+def replicate(tree: Tree) -> Tree:
+    """A copy on each device, without a device axis."""
+    return _put(tree, PartitionSpec())
+
+
+def shard(tree: Tree) -> Tree:
+    """Each entry of the leading axis on its own device."""
+    return _put(tree, PartitionSpec(AXIS))
+
+
+def deal(rows: Int[np.ndarray, "*T N"], size: int) -> Int[np.ndarray, "D *T B"]:
+    """Pad each batch of row numbers at its end, to at least `size`, and split it over devices."""
+    count = jax.device_count()
+    missing = -(-size // count) * count - rows.shape[-1]
+    padded = np.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, missing)], constant_values=PADDING)
+    return np.stack(np.split(padded.astype(np.int32), count, axis=-1))

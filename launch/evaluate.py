@@ -1,0 +1,38 @@
+"""Score a run's newest checkpoint, and print the object of result.json.
+
+python -m launch.evaluate --workdir=DIR [--data=SOURCE] [--split=val]
+"""
+
+import json
+from collections.abc import Sequence
+
+from absl import flags
+
+from launch import command, devices, results
+from launch.console import UserError
+from launch.data import splits
+from launch.workdir import Workdir
+
+
+def main(arguments: Sequence[str]) -> None:
+    values = flags.FlagValues()
+    folder = flags.DEFINE_string("workdir", None, "The run's folder.", values, required=True)
+    other = flags.DEFINE_string("data", None, "Labelled data; by default the run's own.", values)
+    split = flags.DEFINE_enum("split", "test", ["test", "val", "train"], "What to score.", values)
+    command.parse(values, arguments, __doc__)
+
+    devices.use_compilation_cache()
+    model, checkpoint = Workdir(folder.value).load()
+    if other.value is None:
+        own = splits.reload(model.config, model.data)
+        scored, train = getattr(own, split.value), own.train
+    else:
+        scored = splits.load_like(other.value, split.value, model.data, model.config.image_size)
+        train = None
+    if len(scored.labels) == 0:
+        raise UserError(f"The run has no {split.value} images.")
+    print(json.dumps(results.result(model, checkpoint, scored, train), indent=2))
+
+
+if __name__ == "__main__":
+    command.run(main)

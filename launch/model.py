@@ -1,0 +1,135 @@
+"""A config's algorithm, compiled for the devices and applied to whole splits."""
+
+import enum
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float, PRNGKeyArray
+
+from bda_jax import Batch, TrainState, metrics
+from bda_jax.interfaces import Metrics
+from launch import devices
+from launch.configs import Config, Task
+from launch.console import UserError
+from launch.data import feed
+from launch.data.arrays import Split
+from launch.data.splits import Description
+
+_INIT_IMAGES = 1000
+
+
+class _Stream(enum.IntEnum):
+    INIT = 0
+    TRAIN = 1
+    PREDICT = 2
+    SAMPLE = 3
+
+
+class Model:
+    """The compiled functions of one run. It holds no training state."""
+
+    def __init__(self, config: Config, data: Description, schedule_steps: int) -> None:
+        halved = config.precision == "bfloat16" or (
+            config.precision == "auto" and devices.has_accelerator()
+        )
+        self.config, self.data = config, data
+        self.task = Task(
+            image_shape=data.image_shape,
+            class_counts=data.class_counts,
+            schedule_steps=schedule_steps,
+            dtype=jnp.bfloat16 if halved else jnp.float32,
+            axis_name=devices.AXIS,
+        )
+        try:
+            self.algorithm = config.make_algorithm(self.task)
+        except ValueError as error:
+            raise UserError(f"The config's model cannot be built: {error}.") from None
+
+    def _key(self, stream: _Stream) -> PRNGKeyArray:
+        return jax.random.fold_in(jax.random.key(self.config.seed), stream)
+
+    def init(self, train: Split) -> TrainState:
+        rows = feed.epoch_order(self.config.seed, 0, len(train.labels))[:_INIT_IMAGES]
+        batch = feed.as_batch(train.take(rows), rows)
+        try:
+            return self.algorithm.init(self._key(_Stream.INIT), batch)
+        except ValueError as error:
+            raise UserError(f"The config's model does not fit this data: {error}.") from None
+
+    def template(self) -> TrainState:
+        """A state with the right shapes to restore into, made without the data."""
+        noise = np.random.RandomState(0).randint(256, size=(16, *self.data.image_shape))
+        return self.init(Split(noise.astype(np.uint8), np.zeros(len(noise), np.int32)))
+
+    def compile_step(self, batches: feed.Feed) -> Callable[..., tuple[TrainState, Metrics]]:
+        """`(state, shared, own) -> state, metrics`, which reuses the old state's memory."""
+
+        def step(state: TrainState, shared: Any, own: Any) -> tuple[TrainState, Metrics]:
+            batch = batches.batch(shared, own, state.step)
+            return self.algorithm.step(self._key(_Stream.TRAIN), state, batch)
+
+        return jax.pmap(
+            step, devices.AXIS, in_axes=(None, None, 0), out_axes=None, donate_argnums=0
+        )
+
+    def _over_split(self, apply: Callable[[TrainState, Batch], Any]) -> Callable[..., Any]:
+        """`apply(state, batch)` as a function of a state and a whole split."""
+        compiled = jax.pmap(
+            lambda state, picked, rows: apply(state, feed.as_batch(picked, rows)),
+            devices.AXIS,
+            in_axes=(None, 0, 0),
+        )
+        size = 4 * self.config.batch_size
+
+        def over_split(state: TrainState, split: Split) -> Any:
+            def one_batch(first: int) -> Any:
+                rows = devices.deal(np.arange(first, min(first + size, len(split.labels))), size)
+                outputs = jax.device_get(compiled(state, split.take(rows), rows))
+                return jax.tree.map(lambda output: output[rows != devices.PADDING], outputs)
+
+            batches = map(one_batch, range(0, len(split.labels), size))
+            return jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
+
+        return over_split
+
+    @functools.cached_property
+    def log_probs(self) -> Callable[[TrainState, Split], Float[np.ndarray, "N K"]]:
+        key = self._key(_Stream.PREDICT)
+        return self._over_split(
+            lambda state, batch: self.algorithm.predict(key, state, batch.images)
+        )
+
+    def scores(self, state: TrainState, split: Split) -> dict[str, float | None]:
+        return metrics.classification_scores(self.log_probs(state, split), split.labels)
+
+    def objective(self, state: TrainState, train: Split) -> float:
+        """The training objective summed over `train`: a GP's negative ELBO."""
+        per_image = functools.partial(self.algorithm.objective, self._key(_Stream.PREDICT))
+        return float(self._over_split(per_image)(state, train).sum(dtype=np.float64))
+
+    def sampler(self, seed: int = 0) -> Callable[[TrainState, Split], Split]:
+        """A function that draws a sample for each label of a split."""
+        draw = self.algorithm.sample
+        if draw is None:
+            raise UserError("This run has no generator. Samples come from gmcem and acgan runs.")
+        key = jax.random.fold_in(self._key(_Stream.SAMPLE), seed)
+
+        def sample(state: TrainState, batch: Batch) -> Split:
+            images, label_probs = draw(key, state, batch)
+            pixels = jnp.clip(jnp.round((images + 1) * 127.5), 0, 255).astype(jnp.uint8)
+            return Split(pixels, label_probs.argmax(axis=1))  # type: ignore[arg-type]
+
+        return self._over_split(sample)
+
+    def samples_need_images(self, state: TrainState) -> bool:
+        """Whether the generator reads real images, and so cannot run from a workdir alone."""
+        sample, shape = self.sampler(), (self.task.num_classes, *self.data.image_shape)
+        labels = np.arange(self.task.num_classes, dtype=np.int32)
+        from_black, from_white = (
+            sample(state, Split(np.full(shape, level, np.uint8), labels)) for level in (0, 255)
+        )
+        return not np.array_equal(from_black.images, from_white.images)

@@ -1,0 +1,65 @@
+"""Draw synthetic images from a run's generator, as many of each class.
+
+    python -m launch.sample --workdir=DIR --count=N --output=FILE.npz
+
+An .npz holds x_train (uint8), y_train and class_names. A .png has a row for each class.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from absl import flags
+
+from launch import command, devices
+from launch.console import UserError, notice
+from launch.data import splits
+from launch.data.arrays import Split
+from launch.model import Model
+from launch.sample_watch import write_grid
+from launch.storage import replacing
+from launch.workdir import Workdir
+
+
+def _real_images(model: Model, labels: np.ndarray, seed: int) -> Split:
+    """A training image of each label, for a generator that transforms real images."""
+    train = splits.reload(model.config, model.data).train
+    shuffled = np.random.RandomState(seed).permutation(len(train.labels))
+    rows = np.empty(len(labels), int)
+    for label, count in enumerate(np.bincount(labels)):
+        rows[labels == label] = np.resize(shuffled[train.labels[shuffled] == label], count)
+    return train.take(rows)
+
+
+def main(arguments: Sequence[str]) -> None:
+    values = flags.FlagValues()
+    folder = flags.DEFINE_string("workdir", None, "The run's folder.", values, required=True)
+    output = flags.DEFINE_string("output", None, "An .npz or a .png file.", values, required=True)
+    count = flags.DEFINE_integer("count", 100, "How many images.", 1, flag_values=values)
+    seed = flags.DEFINE_integer("seed", 0, "Seeds the noise.", 0, 2**31 - 1, flag_values=values)
+    command.parse(values, arguments, __doc__)
+    path = Path(output.value).expanduser()
+    if path.suffix.lower() not in (".npz", ".png"):
+        raise UserError(f"--output must end in .npz or .png, given {output.value!r}.")
+
+    devices.use_compilation_cache()
+    model, checkpoint = Workdir(folder.value).load()
+    sample = model.sampler(seed.value)
+    labels = np.arange(count.value, dtype=np.int32) % model.task.num_classes
+    if model.samples_need_images(checkpoint.state):
+        sources = _real_images(model, labels, seed.value)
+    else:
+        blank = np.broadcast_to(np.uint8(0), (count.value, *model.data.image_shape))
+        sources = Split(blank, labels)
+    samples = sample(checkpoint.state, sources)
+    if path.suffix.lower() == ".png":
+        write_grid(samples, path)
+    else:
+        names = np.array(model.data.class_names)
+        with replacing(path) as file:
+            np.savez(file, x_train=samples.images, y_train=samples.labels, class_names=names)
+    notice(f"Wrote {count.value:,} samples to {path}.")
+
+
+if __name__ == "__main__":
+    command.run(main)

@@ -1,0 +1,57 @@
+"""Pictures of a generator's samples, and a check that it has not collapsed."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from bda_jax import TrainState
+from bda_jax.metrics import within_class_spread
+from launch.console import notice
+from launch.data.arrays import Split
+from launch.model import Model
+from launch.storage import replacing
+
+_COLLAPSE_BELOW = 0.3
+_MOST_CLASSES = 100
+_GAP = 2
+
+
+def write_grid(samples: Split, path: Path) -> None:
+    """A PNG with a row for each class. Images that are not RGB show their first channel."""
+    classes, counts = np.unique(samples.labels, return_counts=True)
+    height, width, channels = samples.images.shape[1:]
+    shown = 3 if channels == 3 else 1
+    cells = np.full((len(classes), counts.max(), height + _GAP, width + _GAP, shown), 128, np.uint8)
+    for row, (label, count) in enumerate(zip(classes, counts, strict=True)):
+        cells[row, :count, :height, :width] = samples.images[samples.labels == label, ..., :shown]
+    sheet = np.concatenate(np.concatenate(cells, axis=1), axis=1)[:-_GAP, :-_GAP]
+    with replacing(path) as file:
+        Image.fromarray(sheet if shown == 3 else sheet[..., 0]).save(file, "PNG")
+
+
+class SampleWatch:
+    """Draws the same noise at every look, so that grids can be compared over a run."""
+
+    def __init__(self, model: Model, train: Split, folder: Path) -> None:
+        num_classes = min(model.task.num_classes, _MOST_CLASSES)
+        per_class = 20 if num_classes <= 20 else 10
+        shuffled = np.random.RandomState(0).permutation(len(train.labels))
+        rows = [shuffled[train.labels[shuffled] == k][:per_class] for k in range(num_classes)]
+        self._real_spread = within_class_spread(*train.take(np.concatenate(rows)))
+        self._sources = train.take(np.concatenate([np.resize(row, per_class) for row in rows]))
+        self._sample, self._folder = model.sampler(), folder
+
+    def look(self, state: TrainState, step: int) -> dict[str, float]:
+        """Save a grid, and give the samples' within-class spread over the real images'."""
+        samples = self._sample(state, self._sources)
+        write_grid(samples, self._folder / f"step_{step:06d}.png")
+        if self._real_spread == 0:
+            return {}
+        diversity = within_class_spread(*samples) / self._real_spread
+        if diversity < _COLLAPSE_BELOW:
+            notice(
+                f"Warning: at step {step} the generator looks collapsed. Its samples vary within "
+                f"a class {diversity:.0%} as much as real images do. See {self._folder}."
+            )
+        return {"sample_diversity": diversity}
