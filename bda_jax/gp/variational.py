@@ -76,7 +76,8 @@ class WhitenedGaussian(PyTree):
         squared_scale = from_log(self.log_scale) ** 2
         for start, stop, strip in self._unit_strips():
             # Nothing cancels in a sum of squares, so this largest product needs no extra precision.
-            projected = strip @ whitened[start:]
+            projected = strip.reshape(-1, strip.shape[2]) @ whitened[start:]
+            projected = projected.reshape(*strip.shape[:2], whitened.shape[1])
             variance += jnp.sum(squared_scale[:, start:stop, None] * projected**2, axis=1)
         return matmul(whitened.T, self.mean), variance.T
 

@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from bda_jax.kernels.pytree import PyTree, as_float, from_log, to_log
 
-CovarianceWith = Callable[[Float[Array, "N D"]], Float[Array, "N M"]]
+CovarianceWith = Callable[[Float[Array, "N D"]], Float[Array, "M N"]]
 
 
 class Kernel(PyTree):
@@ -67,8 +67,8 @@ class Kernel(PyTree):
         return Scaled(self, other)
 
     def _against(self, y: Float[Array, "M D"]) -> CovarianceWith:
-        """`x -> k(x, y)` for an inner loop: the fastest form, with the work on `y` done once."""
-        return lambda x: self(x, y)
+        """`x -> k(y, x)` for an inner loop: the fastest form, with the work on `y` done once."""
+        return lambda x: self(y, x)
 
     @property
     def _is_convolutional(self) -> bool:

@@ -213,7 +213,7 @@ class PatchResponse(PatchKernel):
         self._check_inducing(z, x)
         patches = self.geometry.extract(x)
         covariance = self.base._against(z.patches)(_all_patches(patches))
-        covariance = covariance.T.reshape(len(z.patches), *patches.shape[:2])
+        covariance = covariance.reshape(len(z.patches), *patches.shape[:2])
         if self.location is None or z.locations is None:
             return covariance
         return covariance * self.location(z.locations, self._locations(x))[:, None]

@@ -24,8 +24,8 @@ def left_factor(x: Float[Array, "N D"]) -> Float[Array, "N D+2"]:
 
 def right_factor(y: Float[Array, "M D"]) -> Float[Array, "D+2 M"]:
     """Columns (-2y, 1, |y|^2)."""
-    norms = jnp.sum(y * y, axis=1)[None]
-    return jnp.concatenate([-2 * y.T, jnp.ones_like(norms), norms])
+    norms = jnp.sum(y * y, axis=1, keepdims=True)
+    return jnp.concatenate([-2 * y, jnp.ones_like(norms), norms], axis=1).T
 
 
 @jax.custom_jvp

@@ -15,14 +15,15 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
 from bda_jax.kernels.base import Kernel
-from bda_jax.kernels.distances import matmul
+from bda_jax.kernels.distances import centre_of, left_factor, matmul, right_factor
 from bda_jax.kernels.patches import InducingPatches, PatchGeometry
 from bda_jax.kernels.pytree import PyTree, static
+from bda_jax.kernels.stationary import RBF
 from bda_jax.kernels.tiles import map_in_tiles, vary_together
 
 # The upper triangle of a P x P block is covered by at most this many strips, of at least this many
 # rows. More strips skip more of the lower triangle, but make smaller matrix products.
-_MAX_STRIPS = 4
+_MAX_STRIPS = 3
 _MIN_STRIP_ROWS = 128
 
 
@@ -41,18 +42,18 @@ class Summand(PyTree):
     def locations(self, images: Float[Array, "N H W C"]) -> Float[Array, "P 2"]:
         return jnp.asarray(self.geometry.locations(images.shape[1:3]), self.weights.dtype)
 
-    def coefficients(self, images: Array, others: Array | None) -> Float[Array, "P #M"]:
-        """w_p location(p, l_m), for locations l."""
+    def coefficients(self, images: Array, others: Array | None) -> Float[Array, "#M P"]:
+        """w_p location(l_m, p), for locations l."""
         if self.location is None or others is None:
-            return self.weights[:, None]
-        return self.weights[:, None] * self.location(self.locations(images), others)
+            return self.weights[None]
+        return self.weights * self.location(others, self.locations(images))
 
     def sum_against(self, patches: Array, coefficients: Array, x: Array) -> Float[Array, "N M"]:
-        """sum_p coefficients[p, m] base(x_n[p], patches[m])."""
+        """sum_p coefficients[m, p] base(patches[m], x_n[p])."""
         covariance = self.base._against(patches)
 
         def one_image(image: Array) -> Array:
-            return jnp.sum(coefficients * covariance(self.patches(image)), axis=0)
+            return jnp.sum(coefficients * covariance(self.patches(image)), axis=1)
 
         return map_in_tiles(one_image, x, len(self.weights) * len(patches), self.tile_size)
 
@@ -87,8 +88,22 @@ def variances(summand: Summand, x: Array) -> Float[Array, " N"]:
 
 @jax.custom_jvp
 def _variances(summand: Summand, x: Array) -> Float[Array, " N"]:
-    one_image = functools.partial(_variance, summand, _location_strips(summand, x))
-    return map_in_tiles(one_image, x, len(summand.weights) ** 2, summand.tile_size)
+    """Sums the upper triangle of each image's symmetric P x P block, in strips."""
+    count = len(summand.weights)
+    whole = summand.coefficients(x, summand.locations(x)) * summand.weights[:, None]
+    folded = jnp.triu(whole) + jnp.triu(whole, 1)
+    num_strips = min(max(count // _MIN_STRIP_ROWS, 1), _MAX_STRIPS)
+    bounds = itertools.pairwise(count * i // num_strips for i in range(num_strips + 1))
+    strips = [(start, stop, folded[start:stop, start:]) for start, stop in bounds]
+
+    def one_image(image: Array) -> Array:
+        patches = summand.patches(image)
+        return sum(
+            jnp.sum(strip * summand.base._against(patches[start:stop])(patches[start:]))
+            for start, stop, strip in strips
+        )
+
+    return map_in_tiles(one_image, x, count**2, summand.tile_size)
 
 
 @functools.partial(_variances.defjvp, symbolic_zeros=True)
@@ -98,30 +113,28 @@ def _variances_jvp(primals: tuple[Summand, Array], tangents: Any) -> tuple[Array
     The backward pass then has no P x P block to recompute.
     """
     summand, x = primals
-    location_values, to_location = ravel_pytree(summand.location)
-
-    def strips_at(values: Array) -> list[Array | None]:
-        return _location_strips(summand.replace(location=to_location(values)), x)
-
-    strips = strips_at(location_values)
-    # The strips are shared by all images, and so are their slopes in the location kernel's values.
-    slopes = summand.location and [
-        jax.jvp(strips_at, (location_values,), (direction,))[1]
-        for direction in jnp.eye(len(location_values), dtype=location_values.dtype)
-    ]
+    directions = jax.tree.leaves(tangents)
+    is_moving = [not isinstance(direction, SymbolicZero) for direction in directions]
+    location_values, as_location = ravel_pytree(summand.location)
+    locations, slopes = None, []
+    if summand.location is not None:
+        # All images share this matrix, and its slope in each of the location kernel's values.
+        grid = summand.locations(x)
+        locations, slope = jax.linearize(lambda v: as_location(v)(grid, grid), location_values)
+        basis = jnp.zeros_like(location_values) + jnp.eye(len(location_values), dtype=bool)
+        slopes = [slope(direction) for direction in basis]
 
     def one_image(image: Array) -> tuple[Array, list[Array | None]]:
-        value, (to_summand, to_strips, to_image) = jax.value_and_grad(_variance, (0, 1, 2))(
-            summand, strips, image
+        value, (to_summand, to_locations, to_image) = jax.value_and_grad(_variance, (0, 1, 2))(
+            summand, locations, image
         )
         if slopes:
-            to_values = [sum(map(_inner_product, to_strips, slope)) for slope in slopes]
-            to_summand = to_summand.replace(location=to_location(jnp.stack(to_values)))
+            to_values = jnp.stack([jnp.sum(to_locations * slope) for slope in slopes])
+            to_location = as_location(to_values.astype(location_values.dtype))
+            to_summand = to_summand.replace(location=to_location)
         gradients = zip(jax.tree.leaves((to_summand, to_image)), is_moving, strict=True)
         return value, [gradient if moving else None for gradient, moving in gradients]
 
-    directions = jax.tree.leaves(tangents)
-    is_moving = [not isinstance(direction, SymbolicZero) for direction in directions]
     values, gradients = map_in_tiles(one_image, x, len(summand.weights) ** 2, summand.tile_size)
     changes = [
         jnp.sum(gradient * direction, axis=tuple(range(1, gradient.ndim)))
@@ -131,32 +144,37 @@ def _variances_jvp(primals: tuple[Summand, Array], tangents: Any) -> tuple[Array
     return values, sum(changes, jnp.zeros_like(values)).astype(values.dtype)
 
 
-def _variance(summand: Summand, location_strips: list[Array | None], image: Array) -> Array:
-    """One image's variance from the upper triangle of its symmetric P x P block."""
-    patches, weights = summand.patches(image), summand.weights
-    total: Any = 0
-    for (start, stop), location in zip(_strips(len(weights)), location_strips, strict=True):
-        block = summand.base._against(patches[start:stop])(patches[start:])
-        if location is not None:
-            block = block * location
-        # Entries outside the strip's own square stand for their mirror images too.
-        counted = jnp.concatenate([weights[start:stop], 2 * weights[stop:]])
-        total += matmul(counted, matmul(block, weights[start:stop]))
-    return total
+def _variance(summand: Summand, locations: Float[Array, "P P"] | None, image: Array) -> Array:
+    base, patches, weights = summand.base, summand.patches(image), summand.weights
+    if type(base) is RBF:
+        points = base._scaled(patches - centre_of(patches))
+        return base.variance * _rbf_form(points, weights, locations)
+    return matmul(weights, matmul(_times(base._against(patches)(patches), locations), weights))
 
 
-def _location_strips(summand: Summand, x: Array) -> list[Array | None]:
-    grid, location = summand.locations(x), summand.location
-    return [
-        None if location is None else location(grid[start:], grid[start:stop])
-        for start, stop in _strips(len(grid))
-    ]
+@jax.custom_jvp
+def _rbf_form(points: Float[Array, "P D"], weights: Array, locations: Array | None) -> Array:
+    """sum_pq w_p w_q exp(-|u_p - u_q|^2 / 2) L_pq, for a symmetric L."""
+    return matmul(weights, matmul(_times(_rbf_block(points), locations), weights))
 
 
-def _strips(num_patches: int) -> list[tuple[int, int]]:
-    count = min(max(num_patches // _MIN_STRIP_ROWS, 1), _MAX_STRIPS)
-    return list(itertools.pairwise(num_patches * i // count for i in range(count + 1)))
+@_rbf_form.defjvp
+def _rbf_form_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """By symmetry, one matrix product gives the value and its slopes in the points and weights."""
+    (points, weights, locations), (d_points, d_weights, d_locations) = primals, tangents
+    block = _rbf_block(points)
+    weighted = jnp.concatenate([weights[:, None] * points, weights[:, None]], axis=1)
+    sums = matmul(_times(block, locations), weighted)
+    pull = weights[:, None] * (sums[:, :-1] - sums[:, -1:] * points)
+    change = 2 * jnp.sum(pull * d_points) + 2 * jnp.sum(sums[:, -1] * d_weights)
+    if locations is not None:
+        change += jnp.sum(weights[:, None] * weights * block * d_locations)
+    return jnp.sum(weights * sums[:, -1]), change
 
 
-def _inner_product(a: Array, b: Array) -> Array:
-    return jnp.sum(a * b)
+def _rbf_block(points: Float[Array, "P D"]) -> Float[Array, "P P"]:
+    return jnp.exp(matmul(-0.5 * left_factor(points), right_factor(points)))
+
+
+def _times(block: Array, locations: Array | None) -> Array:
+    return block if locations is None else block * locations

@@ -1,5 +1,7 @@
 """Kernels on vectors that depend on distance alone."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
@@ -50,11 +52,17 @@ class Stationary(Kernel):
         return self.variance * self.correlation(jnp.zeros_like(self._scaled(as_vectors(x))[:, 0]))
 
     def _against(self, y: Array) -> CovarianceWith:
-        centre, variance = centre_of(y), self.variance
-        right = right_factor(self._scaled(y - centre))
-        return lambda x: (
-            variance * self.correlation(matmul(left_factor(self._scaled(x - centre)), right))
-        )
+        variance, (left, right) = self.variance, self._distance_factors(y)
+        return lambda x: variance * self.correlation(matmul(left, right(x)))
+
+    def _distance_factors(self, y: Array) -> tuple[Array, Callable[[Array], Array]]:
+        """`left` and `right`, such that `left @ right(x)` is r^2 between y and x."""
+        centre = centre_of(y)
+        if self.log_lengthscale.size == 1:
+            # With no parameter on x's side, the backward pass needs one matrix product less.
+            return left_factor(y - centre) / self.lengthscale**2, lambda x: right_factor(x - centre)
+        left = left_factor(self._scaled(y - centre))
+        return left, lambda x: right_factor(self._scaled(x - centre))
 
     def _scaled(self, x: Float[Array, "N D"]) -> Float[Array, "N D"]:
         if self.log_lengthscale.shape not in ((), (1,), x.shape[1:]):
@@ -72,11 +80,10 @@ class RBF(Stationary):
         return jnp.exp(-0.5 * squared_distance)
 
     def _against(self, y: Array) -> CovarianceWith:
-        # One matrix product gives the whole exponent: its last row meets the column of ones.
-        centre = centre_of(y)
-        right = -0.5 * right_factor(self._scaled(y - centre))
-        right = right.at[-1].add(jnp.log(self.variance))
-        return lambda x: jnp.exp(matmul(left_factor(self._scaled(x - centre)), right))
+        # One matrix product gives the whole exponent: the variance joins |y|^2, which meets ones.
+        left, right = self._distance_factors(y)
+        left = (-0.5 * left).at[:, -2].add(jnp.log(self.variance))
+        return lambda x: jnp.exp(matmul(left, right(x)))
 
 
 class Matern12(Stationary):
@@ -87,7 +94,7 @@ class Matern12(Stationary):
 
     def _against(self, y: Array) -> CovarianceWith:
         # The cusp would turn a rounding error e in r^2 into sqrt(e), so distances must be exact.
-        return lambda x: self(x, y)
+        return lambda x: self(y, x)
 
 
 class Matern32(Stationary):

@@ -10,8 +10,9 @@ from jax import lax
 
 Tree = TypeVar("Tree")
 
-# Entries in a tile. A CPU wants one that stays in its cache, an accelerator one that fills it.
-CPU_TILE_SIZE = 2**19
+# Entries in a tile. An accelerator needs many items to fill it. A CPU is fastest on one at a time,
+# which stays in its cache and keeps each matrix product unbatched.
+CPU_TILE_SIZE = 1
 ACCELERATOR_TILE_SIZE = 2**26
 
 
