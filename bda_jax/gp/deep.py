@@ -101,7 +101,7 @@ def elbo(
     count = jnp.shape(x)[0]
     path_key, likelihood_key = jax.random.split(key)
     mean, variance = model.predict(_as_typed(jax.random.split(path_key, count)), x, num_paths)
-    expected = jax.vmap(lambda *path: likelihood.expected_log_prob(*path, y, num_samples))(
+    expected = jax.vmap(lambda k, m, v: likelihood.expected_log_prob(k, m, v, y, num_samples))(
         jax.random.split(likelihood_key, len(mean)), mean, variance
     )
     return (count if num_data is None else num_data) * expected.mean() - model.kl()

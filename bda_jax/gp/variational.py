@@ -7,10 +7,11 @@ The inducing variables are u = L v with L L^T = Kuu, so the prior is v ~ N(0, I)
 import itertools
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from bda_jax.kernels.distances import matmul
-from bda_jax.kernels.pytree import PyTree, as_float, from_log
+from bda_jax.kernels.pytree import PyTree, as_float, from_log, to_log
 
 _MAX_STRIPS = 8
 _MIN_STRIP_WIDTH = 64
@@ -30,27 +31,28 @@ class WhitenedGaussian(PyTree):
 
     def __init__(self, mean: ArrayLike, factor: ArrayLike = 1.0) -> None:
         """Takes the factors S [K, M, M], of which the lower triangle is read, or s for S = s I."""
-        self.mean, factor = as_float(mean), as_float(factor)
+        self.mean = as_float(mean)
         if self.mean.ndim != 2:
             raise ValueError(f"expected a mean [M, K], given shape {self.mean.shape}")
         size, outputs = self.mean.shape
-        if factor.shape not in ((), (outputs, size, size)):
+        if np.shape(factor) not in ((), (outputs, size, size)):
             raise ValueError(
                 f"expected a scalar factor or one of shape {(outputs, size, size)}, "
-                f"given {factor.shape}"
+                f"given {np.shape(factor)}"
             )
-        factor = factor.astype(self.mean.dtype)
-        if factor.ndim == 0:
-            scale = jnp.full((outputs, size), factor)
+        dtype = self.mean.dtype
+        if np.ndim(factor) == 0:
+            self.log_scale = jnp.full((outputs, size), to_log("factor", factor), dtype)
             strips = [
-                jnp.zeros((outputs, stop - start, size - start), factor.dtype)
+                jnp.zeros((outputs, stop - start, size - start), dtype)
                 for start, stop in _strip_bounds(size)
             ]
         else:
+            factor = jnp.asarray(factor, dtype)
             scale = jnp.diagonal(factor, axis1=1, axis2=2)
+            self.log_scale = jnp.log(jnp.abs(scale))
             columns = jnp.triu(factor.mT / scale[..., None], 1)
             strips = [columns[:, start:stop, start:] for start, stop in _strip_bounds(size)]
-        self.log_scale = jnp.log(jnp.abs(scale))
         self.strips = tuple(strips)
 
     @property
@@ -91,7 +93,7 @@ class WhitenedGaussian(PyTree):
 
     def transform(self, noise: Float[Array, "M K"]) -> Float[Array, "M K"]:
         """m_k + S_k noise_k: a draw from q, given standard normal noise."""
-        scaled, draw = from_log(self.log_scale) * noise.T, self.mean
+        scaled, draw = from_log(self.log_scale) * noise.T, jnp.asarray(self.mean)
         for start, stop, strip in self._unit_strips():
             draw = draw.at[start:].add(matmul(scaled[:, None, start:stop], strip)[:, 0].T)
         return draw

@@ -98,10 +98,11 @@ def _variances(summand: Summand, x: Array) -> Float[Array, " N"]:
 
     def one_image(image: Array) -> Array:
         patches = summand.patches(image)
-        return sum(
+        sums = [
             jnp.sum(strip * summand.base._against(patches[start:stop])(patches[start:]))
             for start, stop, strip in strips
-        )
+        ]
+        return sum(sums[1:], sums[0])
 
     return map_in_tiles(one_image, x, count**2, summand.tile_size)
 

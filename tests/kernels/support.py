@@ -37,10 +37,14 @@ def uniform(seed, *shape):
     return np.random.default_rng(seed).uniform(size=shape)
 
 
+# Optimising takes far longer than running these tiny cases. The examples run with the defaults.
+QUICK_COMPILE = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+if jax.__version_info__ < (0, 11):
+    QUICK_COMPILE["xla_cpu_use_fusion_emitters"] = False
+
+
 def run(function, *args):
-    """`jax.jit(function)(*args)` without the optimisations, which take longer than tiny cases."""
-    options = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
-    return jax.jit(function, compiler_options=options)(*args)
+    return jax.jit(function, compiler_options=QUICK_COMPILE)(*args)
 
 
 def assert_close(actual, expected, tolerance=1e-9):

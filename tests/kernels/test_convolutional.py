@@ -7,6 +7,7 @@ from jax.flatten_util import ravel_pytree
 from bda_jax import kernels
 from tests.kernels.support import (
     CORRELATIONS,
+    QUICK_COMPILE,
     Polynomial,
     assert_close,
     build_gpflow_case,
@@ -236,7 +237,7 @@ def test_the_gradients_memory_is_bounded_by_a_tile(method, count, megabytes):
     z = kernels.InducingPatches(np.ones((1000, 25)), np.ones((1000, 2)))
     x = jax.ShapeDtypeStruct((count, 28, 28, 1), jnp.float32)
     gradient = jax.grad(lambda k, z, x: jnp.sum(everything(k, z, x, x)[method] ** 2), (0, 1, 2))
-    memory = jax.jit(gradient).lower(kernel, z, x).compile().memory_analysis()
+    memory = jax.jit(gradient).lower(kernel, z, x).compile(QUICK_COMPILE).memory_analysis()
     assert memory.temp_size_in_bytes < megabytes * 1e6
 
 
