@@ -60,4 +60,4 @@ def pmda(
         copy_key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), index), copy)
         return jnp.where(copy == 0, image, transform(copy_key, image))
 
-    return lambda keys, batch: jax.vmap(one_image)(keys, batch.images, batch.index)
+    return lambda keys, batch: jax.vmap(one_image)(keys, batch.images, batch.ids)

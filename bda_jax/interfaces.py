@@ -25,12 +25,12 @@ Metrics: TypeAlias = dict[str, Scalar]
 
 
 class Batch(NamedTuple):
-    """Real images. `mask` is false for padding; `index` is each image's row in the data set."""
+    """Real images. `mask` is false for padding; `ids` are the images' rows in the data set."""
 
     images: Images
     labels: Labels
     mask: Mask
-    index: Int[Array, " B"]
+    ids: Int[Array, " B"]
 
     @staticmethod
     def of(images: Float[ArrayLike, "B H W C"], labels: Int[ArrayLike, " B"]) -> "Batch":
@@ -64,6 +64,12 @@ class Classifier(NamedTuple):
     summary: Callable[[Params], Metrics] = lambda params: {}
 
 
+Generate: TypeAlias = Callable[
+    [Params, ModelState, Keys, Labels, Batch],
+    tuple[Images, LabelProbs, Float[Array, "*B"], ModelState],
+]
+
+
 class Generator(NamedTuple):
     """Labels, and optionally real images, to synthetic images.
 
@@ -74,13 +80,13 @@ class Generator(NamedTuple):
             generator that transforms real images may ignore `labels`: `label_probs` is what the
             classifier learns. The regulariser, a scalar or one value per sample, is added to the
             generator's loss.
+        apply_trained: Takes the place of `apply` outside training, for a generator that differs
+            there, as one with batch statistics does.
     """
 
     init: Callable[[PRNGKeyArray, Batch], tuple[Params, ModelState]]
-    apply: Callable[
-        [Params, ModelState, Keys, Labels, Batch],
-        tuple[Images, LabelProbs, Float[Array, "*B"], ModelState],
-    ]
+    apply: Generate
+    apply_trained: Generate | None = None
 
 
 class Authenticator(NamedTuple):
@@ -126,7 +132,7 @@ class Algorithm(NamedTuple):
         objective: `(key, state, batch) -> [B]`, each real image's expected cross-entropy plus
             `penalty / N`. Summed over the training set, it is a GP's negative ELBO.
         sample: `(key, state, batch) -> images, label_probs`, a synthetic image for each of the
-            batch's labels, with noise from the key and its `index`; None for an algorithm that
+            batch's labels, with noise from the key and its `ids`; None for an algorithm that
             makes none.
     """
 

@@ -8,13 +8,14 @@ from typing import NoReturn
 
 from absl import flags, logging
 
+from launch import devices
 from launch.console import UserError, notice
 
 HELP = frozenset({"-h", "-help", "--help", "--helpfull"})
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """' Did you mean X?' for the nearest known word, or nothing. Prefixes like 'config.' are free."""
+    """' Did you mean X?' for the nearest known word, or nothing. A dotted prefix is ignored."""
     by_stem = {name.rpartition(".")[2]: name for name in known}
     matches = difflib.get_close_matches(word.rpartition(".")[2], by_stem, n=1)
     return f" Did you mean {by_stem[matches[0]]}?" if matches else ""
@@ -26,15 +27,13 @@ def parse(values: flags.FlagValues, arguments: Sequence[str], usage: str) -> Non
         print(usage.strip(), "\n\nFlags:")
         for name in values:
             flag = values[name]
-            default = "" if flag.default is None else f"={flag.default_as_str.strip(chr(39))}"
+            default = "" if flag.default is None else f"={flag.default_as_str}".replace("'", "")
             print(f"  --{name}{default}\n      {flag.help}")
         raise SystemExit(0)
     try:
         leftover = values(["", *arguments])[1:]
     except flags.UnrecognizedFlagError as error:
-        hint = suggestion(
-            error.flagname, (f"--{name}" if "." not in name else name for name in values)
-        )
+        hint = suggestion(error.flagname, values).replace("mean ", "mean --")
         raise UserError(f"Unknown flag --{error.flagname}.{hint} --help lists them.") from None
     except flags.Error as error:
         raise UserError(str(error)) from None
@@ -45,6 +44,7 @@ def parse(values: flags.FlagValues, arguments: Sequence[str], usage: str) -> Non
 def run(main: Callable[[Sequence[str]], None]) -> NoReturn:
     """Run a command, turning a user's mistake into a short message and a non-zero status."""
     logging.set_verbosity(logging.ERROR)  # Orbax logs dozens of lines for each save.
+    devices.set_up()
     try:
         main(sys.argv[1:])
     except (UserError, OSError) as error:

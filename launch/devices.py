@@ -1,5 +1,7 @@
 """The devices of a run, and how arrays are laid over them."""
 
+import ctypes
+import platform
 from typing import Any, TypeVar
 
 import jax
@@ -13,14 +15,23 @@ AXIS = "batch"
 PADDING = -1
 """The row number of an image that only fills a batch up."""
 
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From malloc.h.
+
 Tree = TypeVar("Tree")
 
 
-def use_compilation_cache() -> None:
-    """Keep compiled functions between starts, unless the user has chosen a folder for that."""
+def set_up() -> None:
+    """Make a command fast. Call it before anything runs on a device."""
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    if platform.libc_ver()[0] == "glibc":
+        # XLA frees a CPU step's scratch memory when it ends. Left to itself, glibc hands that
+        # back to the system, and every step pays for its page faults again.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_ARENA_MAX, 1)
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def has_accelerator() -> bool:

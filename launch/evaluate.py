@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from launch import command, devices, results
+from launch import command, results
 from launch.console import UserError
 from launch.data import splits
 from launch.workdir import Workdir
@@ -21,7 +21,6 @@ def main(arguments: Sequence[str]) -> None:
     split = flags.DEFINE_enum("split", "test", ["test", "val", "train"], "What to score.", values)
     command.parse(values, arguments, __doc__)
 
-    devices.use_compilation_cache()
     model, checkpoint = Workdir(folder.value).load()
     if other.value is None:
         own = splits.reload(model.config, model.data)

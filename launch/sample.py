@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from absl import flags
 
-from launch import command, devices
+from launch import command
 from launch.console import UserError, notice
 from launch.data import splits
 from launch.data.arrays import Split
@@ -42,7 +42,6 @@ def main(arguments: Sequence[str]) -> None:
     if path.suffix.lower() not in (".npz", ".png"):
         raise UserError(f"--output must end in .npz or .png, given {output.value!r}.")
 
-    devices.use_compilation_cache()
     model, checkpoint = Workdir(folder.value).load()
     sample = model.sampler(seed.value)
     labels = np.arange(count.value, dtype=np.int32) % model.task.num_classes

@@ -100,7 +100,6 @@ def main(arguments: Sequence[str]) -> None:
             f"No accelerator was found, and {chosen.name} has the paper's size: on a CPU it takes "
             f"hours to days. small_{chosen.name.partition('_')[2]} takes minutes."
         )
-    devices.use_compilation_cache()
     print(json.dumps(train(chosen, Workdir(folder.value or default_path(chosen))), indent=2))
 
 

@@ -91,7 +91,7 @@ def objective(
     classifier: Classifier, num_train: int, key: PRNGKeyArray, state: TrainState, batch: Batch
 ) -> Float[Array, " B"]:
     """See `Algorithm.objective`."""
-    keys = index_keys(key, batch.index)
+    keys = index_keys(key, batch.ids)
     logits = held_logits(classifier, state.classifier, keys, batch.images)
     share = classifier.penalty(state.classifier.params) / num_train
     return jnp.where(batch.mask, losses.cross_entropy(logits, batch.labels) + share, 0)

@@ -158,8 +158,8 @@ def sample(
 ) -> tuple[Images, LabelProbs]:
     """See `Algorithm.sample`."""
     assert state.generator is not None
-    keys = index_keys(key, batch.index)
-    images, label_probs, _, _ = generator.apply(
+    keys = index_keys(key, batch.ids)
+    images, label_probs, _, _ = (generator.apply_trained or generator.apply)(
         state.generator.params, state.generator.state, keys, batch.labels, batch
     )
     return images, label_probs

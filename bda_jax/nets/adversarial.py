@@ -14,12 +14,9 @@ from bda_jax.nets.convolution import Conv, Maps
 _Dense = partial(nn.Dense, kernel_init=nn.initializers.glorot_uniform())
 
 
-def _quarter_maps(
-    features: Float[Array, "B D"], image_shape: tuple[int, ...], width: int, dtype: DTypeLike | None
-) -> Maps:
-    """A dense layer to `width` maps at a quarter of the image's sides, rounded up."""
-    shape = (math.ceil(image_shape[0] / 4), math.ceil(image_shape[1] / 4), width)
-    return nn.relu(_Dense(math.prod(shape), dtype=dtype)(features)).reshape(-1, *shape)
+def _quarter_shape(image_shape: tuple[int, int, int], width: int) -> tuple[int, int, int]:
+    """`width` maps at a quarter of the image's sides, rounded up."""
+    return math.ceil(image_shape[0] / 4), math.ceil(image_shape[1] / 4), width
 
 
 def _to_pixels(maps: Maps, image_shape: tuple[int, ...]) -> Images:
@@ -45,7 +42,8 @@ class PaperGenerator(nn.Module):
             self.num_classes, noise.shape[1], embedding_init=nn.initializers.glorot_normal()
         )
         features = nn.relu(_Dense(1024, dtype=self.dtype)(noise * embed(labels)))
-        maps = _quarter_maps(features, self.image_shape, 128, self.dtype)
+        shape = _quarter_shape(self.image_shape, 128)
+        maps = nn.relu(_Dense(math.prod(shape), dtype=self.dtype)(features)).reshape(-1, *shape)
         for width in 256, 128:
             maps = nn.relu(Conv(width, 5, upsample=True, dtype=self.dtype)(maps))
         return _to_pixels(Conv(self.image_shape[2], 2, dtype=self.dtype)(maps), self.image_shape)
@@ -54,8 +52,8 @@ class PaperGenerator(nn.Module):
 class SmallGenerator(nn.Module):
     """The paper's generator cut down for a CPU, with a class embedding beside the noise.
 
-    The embedding is kept small: one that outweighs the noise invites a collapse to one image
-    per class.
+    Without batch normalisation, or with an embedding as large as the noise, short runs collapse
+    to one image per class.
     """
 
     num_classes: int
@@ -64,32 +62,51 @@ class SmallGenerator(nn.Module):
     dtype: DTypeLike | None = None
 
     @nn.compact
-    def __call__(self, noise: Float[Array, "B D"], labels: Labels) -> Images:
-        embed = nn.Embed(self.num_classes, 16, embedding_init=nn.initializers.normal(1.0))
-        code = jnp.concatenate([noise, embed(labels)], axis=1)
-        features = nn.relu(_Dense(256, dtype=self.dtype)(code))
-        maps = _quarter_maps(features, self.image_shape, 2 * self.width, self.dtype)
-        maps = nn.relu(Conv(self.width, 5, upsample=True, dtype=self.dtype)(maps))
-        maps = Conv(self.image_shape[2], 5, upsample=True, dtype=self.dtype)(maps)
-        return _to_pixels(maps, self.image_shape)
+    def __call__(self, noise: Float[Array, "B D"], labels: Labels, train: bool = False) -> Images:
+        norm = partial(nn.BatchNorm, not train, momentum=0.9, dtype=self.dtype)
+        embed = nn.Embed(self.num_classes, 16, embedding_init=nn.initializers.normal(0.3))
+        features = jnp.concatenate([noise, embed(labels)], axis=1)
+        shape = _quarter_shape(self.image_shape, 2 * self.width)
+        for size in 256, math.prod(shape):
+            features = nn.relu(norm()(_Dense(size, use_bias=False, dtype=self.dtype)(features)))
+        upsample = partial(Conv, size=5, upsample=True, dtype=self.dtype)
+        maps = nn.relu(norm()(upsample(self.width, use_bias=False)(features.reshape(-1, *shape))))
+        return _to_pixels(upsample(self.image_shape[2])(maps), self.image_shape)
 
 
-class ConvAuthenticator(nn.Module):
+class PaperAuthenticator(nn.Module):
     """The authenticator of Tran et al. (2017), f_A of equation 10. It does not see the label.
 
-    3x3 convolutions, each with a leaky ReLU and dropout, and one logit. The defaults are the
-    paper's.
+    Four 3x3 convolutions, each with a leaky ReLU and dropout, and one logit.
     """
 
-    widths: tuple[int, ...] = (32, 64, 128, 256)
-    strides: tuple[int, ...] = (2, 1, 2, 1)
-    dropout_rate: float = 0.3
     dtype: DTypeLike | None = None
 
     @nn.compact
     def __call__(self, images: Images, train: bool = False) -> Float[Array, " B"]:
         maps = images
-        for width, stride in zip(self.widths, self.strides, strict=True):
+        for width, stride in (32, 2), (64, 1), (128, 2), (256, 1):
             maps = nn.leaky_relu(Conv(width, 3, stride, dtype=self.dtype)(maps), 0.3)
-            maps = nn.Dropout(self.dropout_rate)(maps, not train)
+            maps = nn.Dropout(0.3)(maps, not train)
         return _Dense(1)(maps.reshape(len(maps), -1))[:, 0]
+
+
+class SmallAuthenticator(nn.Module):
+    """Three strided convolutions to features h, and the logit (w + e_label) . h + b.
+
+    The label's term is the projection of Miyato and Koyama (2018). Without it, nothing but the
+    classifier, which learns from the samples, holds them to their class.
+    """
+
+    num_classes: int
+    width: int = 16
+    dtype: DTypeLike | None = None
+
+    @nn.compact
+    def __call__(self, images: Images, labels: Labels) -> Float[Array, " B"]:
+        maps = images
+        for multiple, size in (1, 5), (2, 3), (4, 3):
+            maps = nn.leaky_relu(Conv(multiple * self.width, size, 2, dtype=self.dtype)(maps), 0.2)
+        features = maps.reshape(len(maps), -1)
+        embed = nn.Embed(self.num_classes, features.shape[1], embedding_init=nn.initializers.zeros)
+        return _Dense(1)(features)[:, 0] + jnp.sum(embed(labels) * features, axis=1)

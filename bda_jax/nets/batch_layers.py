@@ -43,11 +43,10 @@ def _batch_norm(
         raise ValueError(f"expected BatchNorm over the last axis, given axis={layer.axis}")
     values = inputs.astype(jnp.promote_types(inputs.dtype, jnp.float32))
     rows = values.reshape(len(values), -1, values.shape[-1])
-    counted = jnp.where(mask[:, None, None], rows, 0)
-    total, total_square, count = device_mean(
+    sums = jnp.stack([rows.sum(axis=1), jnp.square(rows).sum(axis=1)])
+    (total, total_square), count = device_mean(
         (
-            counted.sum(axis=(0, 1)),
-            jnp.square(counted).sum(axis=(0, 1)),
+            jnp.where(mask[:, None], sums, 0).sum(axis=1),
             mask.sum(dtype=values.dtype) * rows.shape[1],
         ),
         axis_name,
@@ -55,7 +54,7 @@ def _batch_norm(
     mean = total / count
     variance = jnp.maximum(total_square / count - jnp.square(mean), 0)
     for name, statistic in ("mean", mean), ("var", variance):
-        running = layer.get_variable("batch_stats", name)
+        running: Array = layer.get_variable("batch_stats", name)
         updated = layer.momentum * running + (1 - layer.momentum) * statistic
         layer.put_variable("batch_stats", name, updated.astype(running.dtype))
     scale = jax.lax.rsqrt(variance + layer.epsilon) * layer.get_variable("params", "scale", 1)

@@ -13,7 +13,7 @@ class SmallCNN(nn.Module):
     """A classifier for minutes on a CPU: strided convolutions down to 4x4, then a linear layer."""
 
     num_classes: int
-    width: int = 32
+    width: int = 24
     dropout_rate: float = 0.2
     dtype: DTypeLike | None = None
 
@@ -28,7 +28,7 @@ class SmallCNN(nn.Module):
 
 
 class DropoutCNN(nn.Module):
-    """The baseline of Dutordoir et al. (2020): two 5x5 convolutions, each pooled, and dense 1024."""
+    """The baseline of Dutordoir et al. (2020): two pooled 5x5 convolutions and a dense layer."""
 
     num_classes: int
     dropout_rate: float = 0.5

@@ -23,49 +23,56 @@ def plain_convolution(maps: Maps, filters: Filters, stride: int) -> Maps:
     )
 
 
-def _useful_taps(side: int, size: int, stride: int) -> tuple[slice, tuple[int, int]]:
-    """The filter taps along one axis that ever meet a pixel, and the padding that they need."""
-    last_start = (side - 1) // stride * stride
+def _plan_axis(side: int, size: int, stride: int) -> tuple[int, slice, tuple[int, int, int]]:
+    """Along one axis: the outputs, the taps that meet a pixel, and padding to whole strides."""
+    outputs = -(-side // stride)
+    last_start = (outputs - 1) * stride
     before = max(last_start + size - side, 0) // 2
     first, stop = max(before - last_start, 0), min(before + side, size)
-    return slice(first, stop), (before - first, max(last_start + stop - before - side, 0))
-
-
-def _windows(maps: Array, filter_shape: tuple[int, ...], stride: int) -> dict[tuple, Array]:
-    """For each tap, the pixels of the padded `maps` that it meets."""
-    rows, columns = (maps.shape[axis + 1] - filter_shape[axis] + 1 for axis in range(2))
-    return {
-        (row, column): jax.lax.slice(
-            maps,
-            (0, row, column, 0),
-            (len(maps), row + rows, column + columns, maps.shape[3]),
-            (1, stride, stride, 1),
-        )
-        for row, column in np.ndindex(filter_shape[:2])
-    }
+    padded_side = last_start + -(-(stop - first) // stride) * stride
+    return outputs, slice(first, stop), (before - first, padded_side - side - before + first, 0)
 
 
 def patches_times_matrix(maps: Maps, filters: Filters, stride: int) -> Maps:
     """One matrix product of all patches. On a 1x1 map only the centre tap is left."""
-    (rows, row_padding), (columns, column_padding) = (
-        _useful_taps(maps.shape[axis + 1], filters.shape[axis], stride) for axis in range(2)
+    count, _, _, channels = maps.shape
+    (height, rows, row_padding), (width, columns, column_padding) = (
+        _plan_axis(maps.shape[axis + 1], filters.shape[axis], stride) for axis in range(2)
     )
     filters = filters[rows, columns]
-    padded = jnp.pad(maps, ((0, 0), row_padding, column_padding, (0, 0)))
-    patches = jnp.concatenate(list(_windows(padded, filters.shape, stride).values()), axis=-1)
-    depth = patches.shape[-1]
-    return (patches.reshape(-1, depth) @ filters.reshape(depth, -1)).reshape(*patches.shape[:3], -1)
+    untouched = (0, 0, 0)
+    padded = jax.lax.pad(
+        maps, jnp.zeros((), maps.dtype), (untouched, row_padding, column_padding, untouched)
+    )
+    # Folding the stride into the shape leaves plain slices, whose gradients are much faster.
+    cells = padded.reshape(count, padded.shape[1] // stride, stride, -1, stride * channels)
+    pieces = [
+        cells[
+            :,
+            row // stride : row // stride + height,
+            row % stride,
+            column // stride : column // stride + width,
+            : (filters.shape[1] - column) * channels,
+        ]
+        for row in range(filters.shape[0])
+        for column in range(0, filters.shape[1], stride)
+    ]
+    patches = jnp.concatenate(pieces, axis=-1).reshape(count * height * width, -1)
+    return (patches @ filters.reshape(patches.shape[1], -1)).reshape(count, height, width, -1)
 
 
 def multiply_then_shift(maps: Maps, filters: Filters, stride: int) -> Maps:
     """Every tap's response at every pixel in one matrix product, then shifted and added."""
-    _, width, channels, outputs = filters.shape
+    count, height, width, channels = maps.shape
+    size = filters.shape[:2]
     responses = maps.reshape(-1, channels) @ jnp.moveaxis(filters, 2, 0).reshape(channels, -1)
-    padding = jax.lax.padtype_to_pads(maps.shape[1:3], filters.shape[:2], (stride,) * 2, "SAME")
-    padded = jnp.pad(responses.reshape(*maps.shape[:3], -1), ((0, 0), *padding, (0, 0)))
+    padding = jax.lax.padtype_to_pads((height, width), size, (stride, stride), "SAME")
+    padded = jnp.pad(
+        responses.reshape(count, height, width, *size, -1), [(0, 0), *padding, *[(0, 0)] * 3]
+    )
     shifted = [
-        window[..., (row * width + column) * outputs :][..., :outputs]
-        for (row, column), window in _windows(padded, filters.shape, stride).items()
+        padded[:, row : row + height : stride, column : column + width : stride, row, column]
+        for row, column in np.ndindex(size)
     ]
     return sum(shifted[1:], shifted[0])
 
@@ -77,7 +84,7 @@ def _fastest_on_cpu(maps: Maps, filters: Filters, stride: int) -> Callable[..., 
     few_taps = height * width == 1 or height * width * channels <= 32
     if output_pixels <= 16 or few_taps or (stride > 1 and output_pixels <= 64):
         return patches_times_matrix
-    if outputs <= 4 and channels >= 64:
+    if outputs <= 4 and channels >= 64 and stride == 1:
         return multiply_then_shift
     return plain_convolution
 

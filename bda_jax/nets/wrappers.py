@@ -6,6 +6,7 @@ cover all devices.
 """
 
 import inspect
+from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -38,7 +39,7 @@ def _accepted(module: nn.Module, **keywords: Any) -> dict[str, Any]:
 
 
 def _init(
-    module: nn.Module, key: PRNGKeyArray, *inputs: Array, **keywords: Array
+    module: nn.Module, key: PRNGKeyArray, *inputs: Array, **keywords: Any
 ) -> tuple[Params, ModelState]:
     keywords = _accepted(module, train=True, **keywords)
     state = dict(jax.jit(lambda key, *inputs: module.init(key, *inputs, **keywords))(key, *inputs))
@@ -116,17 +117,22 @@ def as_generator(
         return _init(module, key, jnp.zeros((1, noise_size)), real_batch.labels[:1])
 
     def apply(
-        params: Params, state: ModelState, keys: Keys, labels: Labels, real_batch: Batch
+        train: bool,
+        params: Params,
+        state: ModelState,
+        keys: Keys,
+        labels: Labels,
+        real_batch: Batch,
     ) -> tuple[Images, LabelProbs, Scalar, ModelState]:
         dtype = real_batch.images.dtype
         noise = jax.vmap(lambda key: jax.random.normal(key, (noise_size,), dtype))(
             fold_keys(keys, 0)
         )
         with per_image_layers(fold_keys(keys, 1), real_batch.mask, axis_name):
-            images, state = _apply(module, params, state, keys, noise, labels, train=True)
+            images, state = _apply(module, params, state, keys, noise, labels, train=train)
         return images, jax.nn.one_hot(labels, num_classes, dtype=dtype), jnp.zeros((), dtype), state
 
-    return Generator(init, apply)
+    return Generator(init, partial(apply, True), partial(apply, False))
 
 
 def as_authenticator(module: nn.Module, *, axis_name: str | None = None) -> Authenticator:

@@ -54,7 +54,7 @@ def restore(name: str, settings: dict[str, Any], copy: Path, original: str | Non
     kind = type(named(name) if original is None else _from_file(copy, Path(original).parent))
     if unknown := settings.keys() - {field.name for field in dataclasses.fields(kind)}:
         raise UserError(f"The run has the setting {min(unknown)}, which this version lacks.")
-    values = {key: tuple(v) if isinstance(v, list) else v for key, v in settings.items()}
+    values: Any = {key: tuple(v) if isinstance(v, list) else v for key, v in settings.items()}
     return Choice(name, kind(**values), None if original is None else copy)
 
 
@@ -83,7 +83,7 @@ def define_flags(config: Config, values: flags.FlagValues) -> None:
         elif kind is str:
             flags.DEFINE_string(name, default, help, values)
         else:
-            serializer = flags.ListSerializer(",") if kind == tuple[int, ...] else None
+            serializer: Any = flags.ListSerializer(",") if kind == tuple[int, ...] else None
             flags.DEFINE(parsers[kind], name, default, help, values, serializer)
 
 

@@ -1,6 +1,7 @@
 """The two kinds of classifier. As they stand, these configs train without augmentation."""
 
 import dataclasses
+from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
@@ -29,13 +30,13 @@ class NetworkConfig(Config):
 
     def make_network(self, task: Task, num_outputs: int) -> nn.Module:
         """A Flax module from images to `num_outputs` logits."""
-        networks: dict[str, partial[nn.Module]] = {
+        networks: dict[str, Callable[..., nn.Module]] = {
             "resnet18": partial(nets.ResNet18, stem=self.stem),
-            "resnetpa": partial(nets.ResNetpa),
-            "dropout_cnn": partial(nets.DropoutCNN),
+            "resnetpa": nets.ResNetpa,
+            "dropout_cnn": nets.DropoutCNN,
             "small_resnet18": partial(nets.ResNet18, stem=self.stem, width=16),
             "small_resnetpa": partial(nets.ResNetpa, width=32, num_blocks=4),
-            "small_cnn": partial(nets.SmallCNN),
+            "small_cnn": nets.SmallCNN,
         }
         return networks[self.classifier](num_outputs, dtype=task.dtype)
 

@@ -78,9 +78,11 @@ class _Gmcem(_Generative):
     real_statistics: bool = setting(False, "Take batch statistics from real images only.")
 
     def make_authenticator(self, task: Task) -> Authenticator:
-        module = nets.ConvAuthenticator(dtype=task.dtype)
-        if self.authenticator == "small":
-            module = module.clone(widths=(16, 32, 64), strides=(2, 2, 2))
+        module = (
+            nets.PaperAuthenticator(dtype=task.dtype)
+            if self.authenticator == "paper"
+            else nets.SmallAuthenticator(task.num_classes, dtype=task.dtype)
+        )
         return nets.as_authenticator(module, axis_name=task.axis_name)
 
     def make_algorithm(self, task: Task) -> Algorithm:

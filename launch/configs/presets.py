@@ -60,6 +60,8 @@ def _small_settings(method: str, depth: int) -> Settings:
         settings |= {"classifier": "small_cnn", "optimizer": "adam", "learning_rate": 3e-3}
     if method in ("gmcem", "gmcem_tick", "acgan"):
         settings |= {"generator": "small", "generator_rate": 1e-3, "uniform_labels": False}
+    if method == "gmcem":
+        settings |= {"real_statistics": True}
     if method in ("gmcem", "gmcem_tick"):
         settings |= {
             "authenticator": "small",
@@ -95,4 +97,5 @@ def named(name: str, **overrides: Any) -> Config:
         settings = _paper_settings(preset, method, depth)
     if method == "convgp":
         settings["kernel"] = "weighted"
-    return _METHODS[method](**{"data": _SOURCES[preset]} | settings | overrides)
+    settings["data"] = _SOURCES[preset]
+    return _METHODS[method](**settings | overrides)

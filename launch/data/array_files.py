@@ -24,7 +24,7 @@ def read_npz(path: Path) -> Source:
     """`x_train` and `y_train`, likewise for `val` and `test`, and optionally `class_names`."""
     wanted = {f"{part}_{split}" for part in "xy" for split in ("train", "val", "test")}
     try:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             keys = {re.sub("valid(ation)?$", "val", key.lower()): key for key in archive.files}
             arrays = {name: archive[keys[name]] for name in keys.keys() & {*wanted, "class_names"}}
     except _UNREADABLE as error:

@@ -84,7 +84,7 @@ def resize(images: UInt8[np.ndarray, "N H W C"], side: int) -> UInt8[np.ndarray,
     resized = np.empty((len(images), side, side, images.shape[3]), np.uint8)
     for row, channel in np.ndindex(len(images), images.shape[3]):
         plane = Image.fromarray(images[row, :, :, channel])
-        resized[row, :, :, channel] = plane.resize((side, side), Image.Resampling.BICUBIC)
+        resized[row, :, :, channel] = np.asarray(plane.resize((side, side)))
     return resized
 
 

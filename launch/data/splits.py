@@ -144,7 +144,7 @@ def load(config: Config) -> Dataset:
     digest = hashlib.sha256()
     for array in (*train, *val, *test):
         digest.update(repr(array.shape).encode())
-        digest.update(np.ascontiguousarray(array))
+        digest.update(np.ascontiguousarray(array).reshape(-1).data)
     counts = tuple(np.bincount(train.labels).tolist())
     description = Description(
         class_names, counts, (height, width, channels), pixel_range, digest.hexdigest()

@@ -1,0 +1,30 @@
+# Each target sets up .venv first, if it has to.
+#   make train CONFIG=cifar100_gmcem EXTRAS=tfds,cuda ARGS=--config.seed=1
+PYTHON ?= python3
+CONFIG ?= small_gmcem
+EXTRAS ?= tfds
+
+BIN := .venv/bin
+comma := ,
+
+.PHONY: install train test lint
+
+install: $(addprefix .venv/installed-,$(subst $(comma), ,$(EXTRAS)))
+
+train: install
+	$(BIN)/python -m launch.train --config=$(CONFIG) $(ARGS)
+
+test: install .venv/installed-test
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+lint: .venv/installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@

@@ -1,0 +1,109 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from launch import configs, train
+from launch.configs import choice, presets
+from launch.console import UserError
+from launch.workdir import default_path
+from tests import tiny
+from tests.commands import running
+
+TASK = configs.Task(
+    image_shape=(8, 8, 3),
+    class_counts=(5, 5, 10),
+    schedule_steps=10,
+    dtype=jnp.bfloat16,
+    axis_name=None,
+)
+
+
+@pytest.mark.parametrize("name", presets.NAMES)
+def test_every_name_builds_its_algorithm(name):
+    algorithm = configs.named(name).make_algorithm(TASK)
+    assert (algorithm.sample is not None) == ("gmcem" in name or "acgan" in name)
+
+
+def test_the_papers_set_ups():
+    def settings(name, fields, **overrides):
+        return [getattr(configs.named(name, **overrides), field) for field in fields.split()]
+
+    assert settings("cifar100_gmcem", "data classifier stem batch_size steps") == [
+        "cifar100", "resnet18", "imagenet", 100, 50_000,
+    ]  # fmt: skip
+    assert settings("cifar100_gmcem", "synthetic_ratio synthetic_weight ramp") == [1, 0.5, 0]
+    sizes = "num_inducing batch_size steps patch_size stride"
+    assert settings("mnist_tick", sizes) == [(1000,), 128, 50_000, (5,), (1,)]
+    assert settings("mnist_tick", sizes, depth=3) == [(384,), 32, 300_000, (5,), (1,)]
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_the_papers_step_lowers_for_accelerators_in_bfloat16(platform):
+    algorithm = configs.named("cifar100_gmcem").make_algorithm(TASK)
+    key, batch = jax.random.key(0), tiny.batch(2, TASK.image_shape)
+    traced = jax.jit(algorithm.step).trace(key, jax.eval_shape(algorithm.init, key, batch), batch)
+    lines = traced.lower(lowering_platforms=(platform,)).as_text().splitlines()
+    convolutions = [line for line in lines if "stablehlo.convolution" in line]
+    assert len(convolutions) > 50
+    assert all(line.endswith("xbf16>") for line in convolutions)
+
+
+def test_the_pooled_weight():
+    config = configs.named("small_gmcem", pooled=True, synthetic_ratio=4, ramp=0.0)
+    algorithm = config.make_algorithm(dataclasses.replace(TASK, dtype=jnp.float32))
+    key, batch = jax.random.key(0), tiny.batch(2, TASK.image_shape)
+    shapes = jax.eval_shape(algorithm.init, key, batch)
+    weight = jax.jit(lambda state: algorithm.step(key, state, batch)[1]["synthetic_weight"])
+    assert weight(jax.tree.map(jnp.zeros_like, shapes)) == pytest.approx(0.8)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "small_gmcem .*mnist_tick .*cifar100_gmcem"),
+        ("--config=cifar100_gmcm", r"Did you mean cifar100_gmcem\?.*small_plain"),
+        ("--config=small_gmcem --config.stpes=3", r"Did you mean --config.steps\?"),
+        ("--config=small_gmcem --steps=3", r"Did you mean --config.steps\?"),
+        ("--config=small_gmcem --wrkdir=x", r"Did you mean --workdir\?"),
+        ("--config=small_gmcem config.steps=3", "Unexpected argument 'config.steps=3'"),
+        ("--config=small_gmcem --config.steps=many", "config.steps=many"),
+        ("--config=small_gmcem --config.steps=0", "config.steps must be at least 1"),
+        ("--config=small_gmcem --config.l2=nan", "config.l2 must be finite"),
+        ("--config=small_gmcem --config.synthetic_weight=2", "at most 1"),
+        ("--config=small_gmcem --config.classifier=vgg", "resnet18.resnetpa"),
+        ("--config=small_tick --config.stride=1,x", "config.stride"),
+        ("--config=small_tick --config.depth=3 --config.stride=2,1", "layer 3"),
+        ("--config=small_tick --config.depth=2 --config.patch_size=5,15", "layer 2"),
+        ("--config=absent.py", "does not exist"),
+        ("--config=small_plain --config.data=absent.npz", "no data at 'absent.npz'"),
+    ],
+)
+def test_a_mistake_is_named(arguments, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UserError, match=f"(?s){message}"):
+        train.main(arguments.split())
+    assert not list(tmp_path.rglob("config.json"))
+
+
+def test_a_mistake_ends_without_a_traceback():
+    _, messages = running.finish(running.start("train", ["--config=nothing"]), status=1)
+    assert messages.startswith("Error: Unknown config 'nothing'")
+
+
+def test_help_lists_configs_and_fields(capsys):
+    for arguments, expected in ([], presets.NAMES), (["--config=small_tick"], ["--config.depth=1"]):
+        with pytest.raises(SystemExit, match="0"):
+            train.main([*arguments, "--help"])
+        printed = capsys.readouterr().out
+        assert all(text in printed for text in expected)
+
+
+def test_the_default_workdir_follows_the_settings_but_not_the_intervals():
+    def path(**overrides):
+        return default_path(choice.choose("small_gmcem", **overrides))
+
+    assert path() == path(log_every=7, eval_every=7, checkpoint_every=7)
+    assert len({path(), path(seed=1), path(steps=5), path(ramp=0.1)}) == 4
+    assert path().match("runs/small_gmcem-????????")

@@ -1,0 +1,186 @@
+import gzip
+import struct
+
+import numpy as np
+import pytest
+
+from launch import configs
+from launch.console import UserError
+from launch.data import feed, splits
+from tests import tiny
+
+CLEAN = tiny.arrays()
+
+
+def load(source, **settings):
+    return splits.load(configs.named("small_plain", data=str(source), **settings))
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(**changes):
+        arrays = {name: value for name, value in (CLEAN | changes).items() if value is not None}
+        np.savez(tmp_path / "data.npz", **arrays)
+        return tmp_path / "data.npz"
+
+    return save
+
+
+def both(part, change):
+    return {f"{part}_{split}": change(CLEAN[f"{part}_{split}"]) for split in ("train", "test")}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        both("x", lambda x: x[..., None]),
+        both("x", lambda x: x / 255),
+        both("x", lambda x: (x / 255).astype(np.float16)),
+        both("x", lambda x: x.astype(np.float32)),
+        both("x", lambda x: x / 127.5 - 1),
+        both("x", lambda x: x.astype(np.int64)),
+        both("x", np.asfortranarray),
+        {"x_test": CLEAN["x_test"] / 255},
+        both("y", lambda y: y[:, None]),
+        both("y", lambda y: np.eye(3)[y]),
+        both("y", lambda y: y.astype(np.float32)),
+        both("y", lambda y: np.array([-1, 2, 10])[y]),
+        both("y", lambda y: np.array(["ant", "bee", "émeu"])[y]),
+        both("y", lambda y: np.array([b"ant", b"bee", b"cat"])[y]),
+        {"X_train": CLEAN["x_train"], "x_train": None, "notes": np.array([{}], object)},
+    ],
+)
+def test_arrays_as_people_save_them_give_the_same_data(saved, changes):
+    expected = load(saved()).description.fingerprint
+    assert load(saved(**changes)).description.fingerprint == expected
+
+
+def with_nan():
+    images = CLEAN["x_train"] / 255
+    images[17, 2, 3] = np.nan
+    return images
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"x_train": with_nan()}, "train split: image 17 has a NaN"),
+        ({"x_train": np.zeros((60, 3, 8, 8), np.uint8)}, "channels-first"),
+        ({"x_train": np.zeros((60, 64), np.uint8)}, r"given \(60, 64\)"),
+        ({"x_test": np.zeros((21, 9, 9), np.uint8)}, r"\(8, 8, 1\).*given \(9, 9, 1\)"),
+        ({"x_test": CLEAN["x_test"] * 100.0}, "unlike the training images"),
+        ({"y_train": np.zeros(60)}, "single class"),
+        ({"y_train": np.zeros(59)}, "each of 60 images"),
+        ({"y_train": np.linspace(0, 1, 60)}, "label of image 1"),
+        ({"y_train": np.ones((60, 3))}, "not one-hot"),
+        ({"y_train": CLEAN["y_train"].astype(object)}, "plain arrays"),
+        ({"y_test": np.full(21, 7)}, "class '7', which has no training image"),
+        ({"y_test": None}, "both x_test and y_test"),
+        ({"class_names": ["a", "b"]}, "2 class_names"),
+        ({"class_names": ["a", "b", "a"]}, "both called 'a'"),
+        (dict.fromkeys(CLEAN) | {"arr_0": np.zeros(1)}, "found arr_0"),
+    ],
+)
+def test_broken_arrays_are_refused_with_the_cause(saved, changes, message):
+    with pytest.raises(UserError, match=f"data.npz.*{message}"):
+        load(saved(**changes))
+
+
+def test_a_cut_file_is_refused(saved):
+    path = saved()
+    path.write_bytes(path.read_bytes()[:500])
+    with pytest.raises(UserError, match="not a readable"):
+        load(path)
+
+
+def idx_bytes(array):
+    header = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape)
+    return header + array.astype(np.uint8).tobytes()
+
+
+def write_idx(folder, arrays, pattern="{}-{}-idx{}-ubyte.gz"):
+    for name, array in arrays.items():
+        split, part = "train" if "train" in name else "t10k", "images" if "x" in name else "labels"
+        path = folder / pattern.format(split, part, array.ndim)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        content = idx_bytes(array)
+        path.write_bytes(gzip.compress(content) if pattern.endswith(".gz") else content)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "pattern", ["{}-{}-idx{}-ubyte.gz", "{}-{}.idx{}-ubyte", "raw/emnist-{}-{}-idx{}-ubyte"]
+)
+def test_idx_folders_give_the_same_data(tmp_path, saved, pattern):
+    folder = write_idx(tmp_path / "idx", CLEAN, pattern)
+    (folder / "._train-images-idx3-ubyte.gz").write_bytes(b"resource fork")
+    assert load(folder).description == load(saved()).description
+
+
+def test_broken_idx_folders_are_refused(tmp_path):
+    with pytest.raises(UserError, match="no IDX files"):
+        load(tmp_path)
+    labels = write_idx(tmp_path, CLEAN, "{}-{}-idx{}-ubyte") / "t10k-labels-idx1-ubyte"
+    labels.write_bytes(labels.read_bytes()[:-1])
+    with pytest.raises(UserError, match="t10k-labels-idx1-ubyte is damaged"):
+        load(tmp_path)
+    labels.unlink()
+    with pytest.raises(UserError, match="lacks the IDX file of the test labels"):
+        load(tmp_path)
+
+
+def identities(split):
+    return {image.tobytes() for image in split.images}
+
+
+def test_subsets_are_stratified_disjoint_and_the_same_for_every_seed(saved):
+    path = saved(y_train=np.repeat([0, 1, 2], [36, 18, 6]))
+    data = load(path, train_size=30, val_size=10, test_size=6)
+    counts = [np.bincount(split.labels).tolist() for split in data[:3]]
+    assert counts == [[18, 9, 3], [6, 3, 1], [2, 2, 2]]
+    assert not identities(data.train) & identities(data.val)
+    other = load(path, train_size=30, val_size=10, test_size=6, seed=5)
+    assert other.description == data.description
+    assert identities(load(path, train_size=9, val_size=10).train) < identities(data.train)
+
+
+def test_a_rare_class_stays_in_training(saved):
+    data = load(saved(y_train=np.repeat([0, 1, 2], [58, 1, 1])), train_size=5, val_size=50)
+    assert data.description.class_counts == (3, 1, 1)
+
+
+@pytest.mark.parametrize(
+    "sizes", [{"train_size": 61}, {"train_size": 2}, {"val_size": 58}, {"test_size": 22}]
+)
+def test_impossible_sizes_are_refused(saved, sizes):
+    with pytest.raises(UserError, match=f"config.{next(iter(sizes))}"):
+        load(saved(), **sizes)
+
+
+def test_a_missing_test_split_is_held_out(saved, capsys):
+    data = load(saved(x_test=None, y_test=None))
+    assert [len(split.labels) for split in data[:3]] == [44, 4, 12]
+    assert len(set.union(*map(identities, data[:3]))) == 60
+    assert "12 training images are held out" in capsys.readouterr().err
+
+
+def test_resizing_keeps_a_constant_channel(saved):
+    colour = both("x", lambda x: np.stack([x, x, np.full_like(x, 9)], axis=-1))
+    images = load(saved(**colour), image_size=5).train.images
+    assert images.shape[1:] == (5, 5, 3)
+    assert (images[..., 2] == 9).all()
+
+
+def test_the_shipped_sample():
+    data = load("fashion_sample")
+    assert [len(split.labels) for split in data[:3]] == [1800, 200, 1000]
+    assert data.description.class_names[9] == "Ankle boot"
+
+
+@pytest.mark.parametrize(("count", "batch_size"), [(30, 7), (3, 7)])
+def test_every_epoch_is_a_fresh_shuffle_of_all_images(count, batch_size):
+    rows = feed.rows_of(range(count), batch_size, count, seed=0)
+    epochs = rows.reshape(batch_size, count)
+    assert (np.sort(epochs) == np.arange(count)).all()
+    assert len(np.unique(epochs, axis=0)) > 3
+    np.testing.assert_array_equal(feed.rows_of(range(1, 3), batch_size, count, seed=0), rows[1:3])

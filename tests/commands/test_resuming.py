@@ -1,0 +1,144 @@
+import json
+import shutil
+import signal
+import time
+
+import jax
+import numpy as np
+import pytest
+
+from launch.console import UserError
+from launch.workdir import Workdir
+from tests import tiny
+from tests.commands import running
+
+
+def without_times(workdir):
+    return [line | {"step_seconds": None} for line in running.logged(workdir)]
+
+
+def assert_same_run(actual, expected):
+    jax.tree.map(
+        np.testing.assert_array_equal, running.saved_state(actual), running.saved_state(expected)
+    )
+    assert without_times(actual) == without_times(expected)
+
+
+def wait_for_step(process, workdir, step):
+    deadline = time.monotonic() + 600
+    log = workdir / "metrics.jsonl"
+    while not (log.exists() and f'{{"step": {step},' in log.read_text()):
+        assert process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_a_run_that_is_killed_and_stopped_ends_bit_for_bit_the_same(stripes, tmp_path):
+    def start(name):
+        settings = {"steps": 400, "log_every": 10, "eval_every": 200, "checkpoint_every": 50}
+        return running.start(
+            "train", running.flags("small_gmcem", stripes, tmp_path / name, **settings)
+        )
+
+    running.finish(start("whole"))
+    broken = tmp_path / "broken"
+    for stop, step, status in (signal.SIGKILL, 70, -9), (signal.SIGTERM, 170, 143):
+        process = start("broken")
+        wait_for_step(process, broken, step)
+        with pytest.raises(UserError, match="Another process"), Workdir(broken).locked():
+            pass
+        process.send_signal(stop)
+        _, messages = running.finish(process, status)
+        assert not (broken / "result.json").exists()
+    assert "Stopped and saved" in messages
+    _, messages = running.finish(start("broken"))
+    assert "Resuming from step" in messages
+    assert_same_run(broken, tmp_path / "whole")
+
+
+def test_a_run_moves_between_device_counts(stripes, tmp_path):
+    """With Adadelta, since Adam turns rounding in a vanishing gradient into a whole step."""
+    settings = {"schedule": "constant", "optimizer": "adadelta", "learning_rate": 1}
+    for devices, steps in (4, 2), (1, 4), (2, 6):
+        flags = running.flags("small_plain", stripes, tmp_path / "moved", steps=steps, **settings)
+        running.finish(running.start("train", flags, devices))
+    running.train("small_plain", stripes, tmp_path / "whole", **settings)
+    tiny.assert_close(*(running.saved_state(tmp_path / name) for name in ("moved", "whole")), 1e-4)
+
+
+@pytest.fixture(scope="module")
+def finished(stripes, tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("runs") / "plain"
+    running.train("small_plain", stripes, workdir)
+    return workdir
+
+
+@pytest.fixture
+def copy(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "copy")
+
+
+def test_a_damaged_checkpoint_and_a_torn_line_lose_one_interval(stripes, finished, copy, capsys):
+    for path in (copy / "checkpoints" / "6").rglob("*"):
+        if path.is_file():
+            path.write_bytes(path.read_bytes()[:20])
+    (copy / "checkpoints" / "8").mkdir()
+    with (copy / "metrics.jsonl").open("a") as log:
+        log.write('{"step": 8, "step_sec')
+    running.train("small_plain", stripes, copy)
+    messages = capsys.readouterr().err
+    assert "damaged checkpoint" in messages and "Resuming from step 4" in messages
+    assert_same_run(copy, finished)
+
+
+def test_more_steps_extend_a_run_on_its_first_schedule(stripes, finished, copy, capsys):
+    moved = shutil.copy(stripes, copy / "moved.npz")
+    assert running.train("small_plain", moved, copy, steps=9, log_every=1)["step"] == 9
+    assert "decayed to nothing" in capsys.readouterr().err
+    assert json.loads((copy / "config.json").read_text())["schedule_steps"] == 6
+    before, after = (running.saved_state(run).classifier.params for run in (finished, copy))
+    tiny.assert_close(before, after, 0)
+
+
+def test_a_finished_run_gives_its_result_again(stripes, finished, copy):
+    expected = json.loads((finished / "result.json").read_text())
+    assert running.train("small_plain", stripes, copy) == expected
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "message"),
+    [
+        ("small_plain", {"seed": 1}, "seed was 0, and is now 1"),
+        ("small_plain", {"steps": 3}, "at step 6, past"),
+        ("small_gmcem", {}, "the config was small_plain"),
+    ],
+)
+def test_another_run_is_refused_and_nothing_changes(
+    stripes, finished, copy, config, settings, message
+):
+    with pytest.raises(UserError, match=message):
+        running.train(config, stripes, copy, **settings)
+    for name in "config.json", "result.json", "metrics.jsonl":
+        assert (copy / name).read_bytes() == (finished / name).read_bytes()
+
+
+def test_other_data_is_refused(copy, tmp_path):
+    arrays = tiny.arrays()
+    arrays["x_train"][3, 0, 0] += 1
+    np.savez(tmp_path / "other.npz", **arrays, class_names=["top", "middle", "bottom"])
+    with pytest.raises(UserError, match="images or labels differ"):
+        running.train("small_plain", tmp_path / "other.npz", copy)
+
+
+def test_a_later_format_is_refused(copy):
+    saved = json.loads((copy / "config.json").read_text())
+    (copy / "config.json").write_text(json.dumps(saved | {"format_version": 99}))
+    with pytest.raises(UserError, match="format version 99"):
+        Workdir(copy).load()
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_step(stripes, tmp_path):
+    settings = {"learning_rate": 1e30, "checkpoint_every": 1}
+    with pytest.raises(UserError, match=r"At step 2, \w+_loss is (nan|inf)"):
+        running.train("small_plain", stripes, tmp_path, **settings)
+    assert running.saved_state(tmp_path).step == 1

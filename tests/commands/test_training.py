@@ -1,0 +1,188 @@
+import json
+import shutil
+import struct
+
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+from tensorboardX.proto.event_pb2 import Event
+
+from launch import configs, devices, evaluate, sample
+from launch.console import UserError
+from launch.data import feed, splits
+from launch.data.arrays import Split
+from launch.model import Model
+from launch.sample_watch import SampleWatch
+from launch.workdir import Workdir
+from tests import tiny
+from tests.commands import running
+
+RESULT_KEYS = {
+    "step",
+    "num_examples",
+    "error",
+    "nlpd",
+    "nlpd_misclassified",
+    "ece",
+    "train_seconds",
+}
+TINY_GP = {"num_inducing": 8, "patch_size": 3, "hidden_maps": 2}
+
+
+@pytest.fixture(scope="module")
+def gmcem_run(stripes, tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("runs") / "gmcem"
+    running.train("small_gmcem", stripes, workdir, steps=30, eval_every=15, checkpoint_every=15)
+    return workdir
+
+
+def evaluated(capsys, workdir, *arguments):
+    capsys.readouterr()
+    evaluate.main([f"--workdir={workdir}", *arguments])
+    return json.loads(capsys.readouterr().out)
+
+
+def test_a_run_learns_and_writes_the_contracts_files(gmcem_run):
+    result = json.loads((gmcem_run / "result.json").read_text())
+    assert result.keys() == RESULT_KEYS
+    assert (result["step"], result["num_examples"], result["error"]) == (30, 21, 0)
+    saved = json.loads((gmcem_run / "config.json").read_text())
+    assert saved["class_names"] == ["top", "middle", "bottom"]
+    assert (saved["format_version"], saved["devices"]["count"]) == (1, 8)
+    assert saved["versions"]["jax"] == jax.__version__
+
+    lines = running.logged(gmcem_run)
+    assert [line["step"] for line in lines] == sorted([*range(2, 31, 2), 15])
+    assert {"step_seconds", "generator_loss", "val_error", "sample_diversity"} <= lines[-1].keys()
+    assert Image.open(gmcem_run / "samples" / "step_000030.png").height == 3 * 10 - 2
+
+    (events,) = (gmcem_run / "tensorboard").iterdir()
+    content, losses = events.read_bytes(), []
+    while content:
+        (size,) = struct.unpack_from("<Q", content)
+        values = Event.FromString(content[12 : 12 + size]).summary.value
+        losses += [value.simple_value for value in values if value.tag == "classifier_loss"]
+        content = content[16 + size :]
+    assert losses == [line["classifier_loss"] for line in lines]
+
+
+def test_evaluate_prints_the_result(gmcem_run, stripes, capsys):
+    result = json.loads((gmcem_run / "result.json").read_text())
+    assert evaluated(capsys, gmcem_run) == result
+    assert evaluated(capsys, gmcem_run, f"--data={stripes}") == result
+    assert evaluated(capsys, gmcem_run, "--split=val")["nlpd"] == pytest.approx(
+        running.logged(gmcem_run)[-1]["val_nlpd"]
+    )
+
+
+def test_every_test_image_counts_once(gmcem_run, tmp_path, capsys):
+    """Batches hold 40, so the two wrong images are all of the last one."""
+    images, labels = tiny.stripes(42)
+    labels[-2:] = (labels[-2:] + 1) % 3
+    np.savez(tmp_path / "other.npz", x_test=images, y_test=labels)
+    result = evaluated(capsys, gmcem_run, f"--data={tmp_path / 'other.npz'}")
+    assert (result["num_examples"], result["error"]) == (42, 2 / 42)
+
+
+def test_samples_are_balanced_and_distinct(gmcem_run, tmp_path):
+    for name in "samples.npz", "samples.png":
+        sample.main([f"--workdir={gmcem_run}", "--count=100", f"--output={tmp_path / name}"])
+    with np.load(tmp_path / "samples.npz") as saved:
+        assert (saved["x_train"].shape, saved["x_train"].dtype) == ((100, 8, 8, 1), np.uint8)
+        assert np.bincount(saved["y_train"]).tolist() == [34, 33, 33]
+        assert len(np.unique(saved["x_train"], axis=0)) == 100
+    assert Image.open(tmp_path / "samples.png").size == (34 * 10 - 2, 3 * 10 - 2)
+
+
+@pytest.mark.parametrize("paint", [lambda labels: 0 * labels, lambda labels: 100 * labels])
+def test_a_collapsed_generator_is_reported(gmcem_run, stripes, tmp_path, capsys, paint):
+    model = Workdir(gmcem_run).read().model()
+    train = splits.load(model.config).train
+
+    def collapsed(state, split):
+        flat = paint(split.labels).astype(np.uint8)[:, None, None, None]
+        return Split(np.broadcast_to(flat, split.images.shape), split.labels)
+
+    for sampler, diversity in (lambda state, split: split, 1), (collapsed, 0):
+        model.sampler = lambda sampler=sampler: sampler
+        figures = SampleWatch(model, train, tmp_path).look(None, 1)
+        assert figures["sample_diversity"] == pytest.approx(diversity, abs=0.05)
+        assert ("collapsed" in capsys.readouterr().err) == (diversity == 0)
+
+
+@pytest.mark.parametrize(
+    ("config", "settings"),
+    [
+        ("small_pmda", {"synthetic_ratio": 4}),
+        ("small_acgan", {}),
+        ("small_cnn", {"dropout_samples": 3}),
+        ("small_convgp", TINY_GP),
+        ("small_gmcem_tick", TINY_GP),
+    ],
+)
+def test_other_methods_learn_through_the_same_loop(config, settings, stripes, tmp_path):
+    intervals = {"eval_every": 40, "checkpoint_every": 40}
+    result = running.train(config, stripes, tmp_path, steps=40, **intervals, **settings)
+    assert result["error"] < 0.1
+    assert result.keys() - RESULT_KEYS == ({"neg_elbo"} if "num_inducing" in settings else set())
+
+
+def test_a_deep_gp_starts_warm_and_loads_in_a_new_process(stripes, tmp_path):
+    settings = TINY_GP | {"eval_every": 40, "checkpoint_every": 40}
+    shallow = running.train("small_tick", stripes, tmp_path / "shallow", steps=40, **settings)
+    settings |= {"depth": 2, "steps": 1, "warm_start": tmp_path / "shallow"}
+    deep = running.train("small_tick", stripes, tmp_path / "deep", **settings)
+    assert deep["error"] == shallow["error"] == 0
+    line = running.logged(tmp_path / "deep")[-1]
+    assert deep["neg_elbo"] > line["kl_layer_1"] + line["kl_layer_2"] > 0
+
+    shutil.rmtree(tmp_path / "shallow")
+    output, _ = running.finish(running.start("evaluate", [f"--workdir={tmp_path / 'deep'}"]))
+    assert json.loads(output) == pytest.approx(deep, rel=1e-3)
+    with pytest.raises(UserError, match="no generator"):
+        sample.main([f"--workdir={tmp_path / 'deep'}", f"--output={tmp_path / 'samples.npz'}"])
+
+
+def test_a_users_config_trains_and_opens_without_its_file(stripes, tmp_path, capsys):
+    file = tmp_path / "mine.py"
+    shutil.copy(running.ROOT / "examples" / "own_config.py", file)
+    result = running.train(file, stripes, tmp_path / "run", hidden=5)
+    assert running.saved_state(tmp_path / "run").classifier.params["Dense_0"]["bias"].shape == (5,)
+
+    file.write_text(file.read_text().replace("nn.relu", "nn.gelu"))
+    with pytest.raises(UserError, match=r"the code of .*mine\.py differs"):
+        running.train(file, stripes, tmp_path / "run", hidden=5)
+    file.unlink()
+    assert evaluated(capsys, tmp_path / "run") == result
+
+
+def test_a_paper_size_config_says_that_it_found_no_accelerator(tmp_path, capsys):
+    with pytest.raises(UserError):
+        running.train("cifar100_gmcem", "absent.npz", tmp_path)
+    assert "No accelerator was found" in capsys.readouterr().err
+
+
+def test_the_step_compiles_once_donates_its_state_and_needs_no_host(stripes, monkeypatch):
+    monkeypatch.setattr(feed, "_WINDOW", 4)
+    config = configs.named("small_plain", data=str(stripes), batch_size=10)
+    data = splits.load(config)
+    model = Model(config, data.description, config.steps)
+    traces, step = [], model.algorithm.step
+    model.algorithm = model.algorithm._replace(step=lambda *a: traces.append(None) or step(*a))
+
+    finals = []
+    for limit in 10**6, 0:
+        monkeypatch.setattr(devices, "resident_bytes", lambda limit=limit: limit)
+        batches = feed.choose(data.train, 10, 0)
+        advance, inputs = model.compile_step(batches), batches.inputs(0)
+        state, _ = advance(devices.replicate(model.init(data.train)), batches.shared, next(inputs))
+        donated = state
+        with jax.transfer_guard("disallow"):
+            for _ in range(9):
+                state, _ = jax.block_until_ready(advance(state, batches.shared, next(inputs)))
+        assert all(leaf.is_deleted() for leaf in jax.tree.leaves(donated))
+        assert (batches.shared is None) == (limit == 0)
+        finals.append(state.classifier.params)
+    assert len(traces) == 2
+    tiny.assert_close(*finals, 1e-5)
