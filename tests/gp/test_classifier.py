@@ -124,6 +124,20 @@ def test_sharded_gradients_equal_one_devices(float64):
     assert_close(run(sharded, params, *batch), expected)
 
 
+def test_the_classifiers_loss_is_the_negative_elbo_per_example():
+    classifier, labels = tiny(depth=2), np.array([0, 1, 2, 1])
+
+    def both(params, key):
+        bound = gp.elbo(
+            params, gp.Softmax(), key, (IMAGES + 1) / 2, labels, num_data=9, num_paths=2
+        )
+        return loss(classifier, params, jax.random.split(key, 4), IMAGES, labels, 9), -bound / 9
+
+    keys = jax.random.split(KEY, 1000)
+    losses, bounds = run(jax.vmap(both, (None, 0)), perturbed_params(classifier), keys)
+    np.testing.assert_allclose(np.mean(losses), np.mean(bounds), rtol=0.02)
+
+
 def test_the_summary_the_labels_and_the_key_paths():
     classifier = tiny(depth=2, location_lengthscale=2.5)
     params, _ = classifier.init(KEY, IMAGES)

@@ -81,7 +81,7 @@ def test_the_gap_between_the_two_elbos_is_the_covariance_between_patches():
     # so the ELBO loses half the variance of those means. Marginal sampling misses most of it.
     expected = 0.5 * np.sum(covariance * (1 - np.eye(9))) / 9**2
     assert expected > 0.1
-    assert gap == pytest.approx(expected, rel=0.05)
+    np.testing.assert_allclose(gap, expected, rtol=0.05)
 
 
 def test_dense_layers_stack_too():
