@@ -39,8 +39,6 @@ def uniform(seed, *shape):
 
 # Optimising takes far longer than running these tiny cases. The examples run with the defaults.
 QUICK_COMPILE = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
-if jax.__version_info__ < (0, 11):
-    QUICK_COMPILE["xla_cpu_use_fusion_emitters"] = False
 
 
 def run(function, *args):
