@@ -29,7 +29,7 @@ def _warm_started(state: TrainState, source: str) -> TrainState:
         raise UserError(f"config.warm_start must be a GP's workdir, and {source} is not.")
     shallower = jax.device_get(checkpoint.state.classifier.params)
     try:
-        params = gp.warm_start(state.classifier.params, shallower)
+        params = gp.warm_start(shallower, state.classifier.params)
     except ValueError as error:
         raise UserError(f"Cannot start from {source}: {error}.") from None
     return state._replace(classifier=state.classifier._replace(params=params))

@@ -10,11 +10,11 @@ from bda_jax.nets.resnets import normalised_layers
 
 
 class SmallCNN(nn.Module):
-    """A classifier for minutes on a CPU: strided convolutions down to 4x4, then a linear layer."""
+    """A classifier for minutes on a CPU: strided convolutions down to 4x4, and a dense layer."""
 
     num_classes: int
     width: int = 24
-    dropout_rate: float = 0.2
+    dropout_rate: float = 0.1
     dtype: DTypeLike | None = None
 
     @nn.compact
@@ -23,7 +23,8 @@ class SmallCNN(nn.Module):
         maps = nn.relu(norm()(conv(self.width, 5, 2)(images)))
         while max(maps.shape[1:3]) > 4:
             maps = nn.relu(norm()(conv(2 * self.width, 3, 2)(maps)))
-        features = nn.Dropout(self.dropout_rate)(maps.reshape(len(maps), -1), not train)
+        features = nn.Dense(128, use_bias=False, dtype=self.dtype)(maps.reshape(len(maps), -1))
+        features = nn.Dropout(self.dropout_rate)(nn.relu(norm()(features)), not train)
         return nn.Dense(self.num_classes)(features)
 
 

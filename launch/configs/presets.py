@@ -50,14 +50,16 @@ def _paper_settings(preset: str, method: str, depth: int) -> Settings:
     return long_run | {"schedule": "cosine"} | (shallow if depth == 1 else deep)
 
 
-def _small_settings(method: str, depth: int) -> Settings:
+def _small_settings(method: str, depth: int, warm: bool) -> Settings:
     settings: Settings = {"steps": 2000, "batch_size": 64, "schedule": "cosine"}
     if method == "cnn":
         settings |= _DROPOUT_CNN | {"steps": 1000}
     elif issubclass(_METHODS[method], GPConfig):
-        settings |= {"steps": 2500, "num_inducing": (256,), "stride": (2,) + (1,) * (depth - 1)}
+        # A stride saves most in the first layer, but a warm start keeps it in the last.
+        stride = (1,) * (depth - 1) + (2,) if warm else (2,) + (1,) * (depth - 1)
+        settings |= {"steps": 2500, "num_inducing": (256,), "stride": stride}
     else:
-        settings |= {"classifier": "small_cnn", "optimizer": "adam", "learning_rate": 3e-3}
+        settings |= {"classifier": "small_cnn", "optimizer": "adam", "learning_rate": 5e-3}
     if method in ("gmcem", "gmcem_tick", "acgan"):
         settings |= {"generator": "small", "generator_rate": 1e-3, "uniform_labels": False}
     if method == "gmcem":
@@ -92,7 +94,7 @@ def named(name: str, **overrides: Any) -> Config:
     preset, method = name.split("_", 1)
     depth = overrides.get("depth", 1)
     if preset == "small":
-        settings = _small_settings(method, depth)
+        settings = _small_settings(method, depth, bool(overrides.get("warm_start")))
     else:
         settings = _paper_settings(preset, method, depth)
     if method == "convgp":
