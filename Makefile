@@ -15,7 +15,7 @@ train: install
 	$(BIN)/python -m launch.train --config=$(CONFIG) $(ARGS)
 
 test: install .venv/installed-test
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .
@@ -26,5 +26,5 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/installed-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
 	touch $@

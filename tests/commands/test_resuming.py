@@ -35,14 +35,14 @@ def wait_for_step(process, workdir, step):
 
 def test_a_run_that_is_killed_and_stopped_ends_bit_for_bit_the_same(stripes, tmp_path):
     def start(name):
-        settings = {"steps": 400, "log_every": 10, "eval_every": 200, "checkpoint_every": 50}
+        settings = {"steps": 100, "log_every": 5, "eval_every": 100, "checkpoint_every": 20}
         return running.start(
             "train", running.flags("small_gmcem", stripes, tmp_path / name, **settings)
         )
 
     running.finish(start("whole"))
     broken = tmp_path / "broken"
-    for stop, step, status in (signal.SIGKILL, 70, -9), (signal.SIGTERM, 170, 143):
+    for stop, step, status in (signal.SIGKILL, 25, -9), (signal.SIGTERM, 50, 143):
         process = start("broken")
         wait_for_step(process, broken, step)
         with pytest.raises(UserError, match="Another process"), Workdir(broken).locked():

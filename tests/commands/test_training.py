@@ -129,7 +129,7 @@ def test_other_methods_learn_through_the_same_loop(config, settings, stripes, tm
 
 
 def test_a_deep_gp_starts_warm_and_loads_in_a_new_process(stripes, tmp_path):
-    settings = TINY_GP | {"eval_every": 40, "checkpoint_every": 40}
+    settings = TINY_GP | {"stride": 1, "eval_every": 40, "checkpoint_every": 40}
     shallow = running.train("small_tick", stripes, tmp_path / "shallow", steps=40, **settings)
     settings |= {"depth": 2, "steps": 1, "warm_start": tmp_path / "shallow"}
     deep = running.train("small_tick", stripes, tmp_path / "deep", **settings)

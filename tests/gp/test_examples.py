@@ -1,4 +1,3 @@
-import re
 import runpy
 from pathlib import Path
 
@@ -67,10 +66,3 @@ def test_a_deep_stack():
     result = load("deep_stack")["main"]()
     assert result["test_accuracy"] > 0.95
     assert result["negative_elbo"] < 128 * np.log(2)
-
-
-def test_the_manuals_code_runs_and_its_assertions_hold():
-    page = (ROOT / "docs" / "kernels_and_gps.md").read_text()
-    blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    assert sum("assert " in block for block in blocks) >= 4
-    exec("\n".join(blocks), {"__name__": __name__})

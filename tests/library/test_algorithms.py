@@ -176,7 +176,7 @@ def test_samples_are_no_further_observations_for_a_gp(float64):
     kl = model.penalty(state.classifier.params)
     assert kl > 1e-4
     mean_loss = (metrics["real_loss"] + metrics["synthetic_loss"]) / 2
-    assert metrics["classifier_loss"] - mean_loss == pytest.approx(kl / tiny.NUM_TRAIN)
+    assert metrics["classifier_loss"] - mean_loss == pytest.approx(float(kl) / tiny.NUM_TRAIN)
 
 
 def test_the_generators_gradient_passes_through_a_gp():
@@ -206,7 +206,7 @@ def test_the_objective_sums_to_cross_entropy_plus_penalty():
     log_probs = algorithm.predict(KEY, state, batch.images)
     expected = -log_probs[np.arange(50), batch.labels].sum()
     expected += tiny.classifier().penalty(state.classifier.params)
-    assert algorithm.objective(KEY, state, batch).sum() == pytest.approx(expected, rel=1e-5)
+    assert algorithm.objective(KEY, state, batch).sum() == pytest.approx(float(expected), 1e-5)
 
 
 def test_gradients_are_right_at_extreme_logits():

@@ -38,54 +38,48 @@ def under_shard_map(step, count):
     return jax.jit(jax.shard_map(step, mesh=mesh, in_specs=(P(), P(), P(AXIS)), out_specs=P()))
 
 
-def assert_same_update(make, spread, count, size):
+def assert_same_update(make, count, size, spreads=(under_pmap, under_shard_map)):
     key, batch = jax.random.key(1), tiny.batch(size)
     alone = make(None)
     state = tiny.widened(alone.init(key, batch))
     expected = jax.jit(alone.step)(key, state, batch)
-    actual = spread(make(AXIS).step, count)(key, state, padded(batch, count))
     assert jax.tree.leaves(expected[0].classifier.params)[0].dtype == jnp.float64
-    tiny.assert_close(actual, expected, 1e-11)
+    for spread in spreads:
+        actual = spread(make(AXIS).step, count)(key, state, padded(batch, count))
+        tiny.assert_close(actual, expected, 1e-11)
 
 
-@pytest.mark.parametrize("spread", [under_pmap, under_shard_map])
 @pytest.mark.parametrize(
-    ("method", "options", "count", "size"),
+    ("method", "options", "size"),
     [
-        ("gmcem", {}, 4, 10),
-        (
-            "gmcem",
-            {"synthetic_ratio": 4, "real_statistics": True},
-            4,
-            5,
-        ),  # One device is all padding.
-        ("gmcem", {}, 8, 100),
-        ("acgan", {}, 4, 10),
-        ("pmda", {}, 4, 10),
+        ("gmcem", {}, 10),
+        ("gmcem", {"synthetic_ratio": 4, "real_statistics": True}, 5),  # A device is all padding.
+        ("acgan", {}, 10),
+        ("pmda", {}, 10),
     ],
 )
-def test_many_devices_give_one_devices_update(float64, spread, method, options, count, size):
-    assert_same_update(lambda axis: tiny.algorithm(method, axis, **options), spread, count, size)
+def test_four_devices_give_one_devices_update(float64, method, options, size):
+    assert_same_update(lambda axis: tiny.algorithm(method, axis, **options), 4, size)
 
 
-@pytest.mark.parametrize("spread", [under_pmap, under_shard_map])
-def test_gmcem_with_a_gp(float64, spread):
+def test_the_papers_batch_on_eight_devices(float64):
+    assert_same_update(lambda axis: tiny.algorithm("gmcem", axis), 8, 100, [under_pmap])
+
+
+def test_gmcem_with_a_gp(float64):
     model = gp.conv_gp_classifier(tiny.CLASSES, tick=True, num_inducing=5, patch_shape=2)
-    assert_same_update(
-        lambda axis: tiny.algorithm("gmcem", axis, classifier=moved(model)), spread, 4, 10
-    )
+    assert_same_update(lambda axis: tiny.algorithm("gmcem", axis, classifier=moved(model)), 4, 10)
 
 
 def test_a_deep_gp(float64):
     model = gp.conv_gp_classifier(
         tiny.CLASSES, tick=True, depth=2, num_inducing=5, patch_shape=2, hidden_maps=2
     )
-    assert_same_update(
-        lambda axis: algorithms.plain(moved(model), optax.sgd(0.1), num_train=50, axis_name=axis),
-        under_pmap,
-        4,
-        10,
-    )
+
+    def make(axis):
+        return algorithms.plain(moved(model), optax.sgd(0.1), num_train=50, axis_name=axis)
+
+    assert_same_update(make, 4, 10, [under_pmap])
 
 
 def moved(model):

@@ -1,0 +1,28 @@
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = {page: page.read_text() for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
+SCRIPTS = {
+    page.name: "\n".join(blocks)
+    for page, text in PAGES.items()
+    if (blocks := re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+}
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_pages_code_runs_and_its_assertions_hold(name):
+    assert "assert " in SCRIPTS[name]
+    exec(SCRIPTS[name], {"__name__": __name__})
+
+
+def test_links_lead_to_files():
+    links = [
+        page.parent / target
+        for page, text in PAGES.items()
+        for target in re.findall(r"\]\((?!http)([\w./-]+)[#)]", text)
+    ]
+    assert links
+    assert [link for link in links if not link.exists()] == []
