@@ -23,6 +23,7 @@ lint: .venv/installed-lint
 	$(BIN)/mypy
 
 $(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Python 3.11 or later is needed: add PYTHON=python3.12, for example.")'
 	$(PYTHON) -m venv .venv
 
 .venv/installed-%: pyproject.toml | $(BIN)/pip

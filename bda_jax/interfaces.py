@@ -25,7 +25,10 @@ Metrics: TypeAlias = dict[str, Scalar]
 
 
 class Batch(NamedTuple):
-    """Real images. `mask` is false for padding; `ids` are the images' rows in the data set."""
+    """Real images. `ids` are their rows in the data set.
+
+    `mask` is false for padding, which must still have finite pixels and a label in 0..K-1.
+    """
 
     images: Images
     labels: Labels
@@ -41,6 +44,8 @@ class Batch(NamedTuple):
                 "expected images [B, H, W, C] and labels [B], "
                 f"given {images.shape} and {labels.shape}"
             )
+        if not jnp.issubdtype(images.dtype, jnp.floating):
+            raise ValueError(f"expected float pixels in [-1, 1], given {images.dtype}")
         return Batch(images, labels, jnp.ones(len(labels), bool), jnp.arange(len(labels)))
 
 

@@ -2,15 +2,22 @@
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from bda_jax.interfaces import LabelProbs, Labels
 
 
+def one_hot(labels: Labels, num_classes: int, dtype: DTypeLike) -> LabelProbs:
+    """NaN for a label outside 0..K-1, which would otherwise cost nothing and go unnoticed."""
+    is_class = (labels >= 0) & (labels < num_classes)
+    return jnp.where(is_class[:, None], jax.nn.one_hot(labels, num_classes, dtype=dtype), jnp.nan)
+
+
 def cross_entropy(logits: Float[Array, "S B K"], targets: Labels | LabelProbs) -> Float[Array, "B"]:
     """l_C = -(1/S) sum_s sum_k t_k log softmax(f_s)_k (equations 12, 16 and 17)."""
     if targets.ndim == 1:
-        targets = jax.nn.one_hot(targets, logits.shape[-1], dtype=logits.dtype)
+        targets = one_hot(targets, logits.shape[-1], logits.dtype)
     return -jnp.sum(targets * jax.nn.log_softmax(logits), axis=-1).mean(axis=0)
 
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn
 
+import jax
 from absl import flags, logging
 
 from launch import devices
@@ -49,6 +50,14 @@ def run(main: Callable[[Sequence[str]], None]) -> NoReturn:
         main(sys.argv[1:])
     except (UserError, OSError) as error:
         notice(f"Error: {error}")
+        raise SystemExit(1) from None
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        notice(
+            f"Error: out of memory ({str(error).partition(chr(10))[0]}). Lower config.batch_size "
+            "or config.image_size, or raise a GP's config.stride."
+        )
         raise SystemExit(1) from None
     except KeyboardInterrupt:
         raise SystemExit(128 + signal.SIGINT) from None

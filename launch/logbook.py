@@ -1,5 +1,6 @@
 """metrics.jsonl, and the same figures as TensorBoard events."""
 
+import contextlib
 import json
 from collections.abc import Mapping
 
@@ -14,10 +15,13 @@ class Logbook:
 
     def __init__(self, workdir: Workdir, step: int) -> None:
         self._path = workdir.metrics_file
-        # What follows the last newline is nothing, or a line that a kill tore.
-        lines = self._path.read_bytes().split(b"\n")[:-1] if self._path.exists() else []
+        lines = self._path.read_bytes().splitlines(keepends=True) if self._path.exists() else []
         with replacing(self._path) as file:
-            file.writelines(line + b"\n" for line in lines if json.loads(line)["step"] <= step)
+            for line in lines:
+                # A kill or a power cut can tear a line.
+                with contextlib.suppress(ValueError):
+                    if line.endswith(b"\n") and json.loads(line)["step"] <= step:
+                        file.write(line)
         self._events = SummaryWriter(str(workdir.tensorboard), purge_step=step + 1)
 
     def write(self, step: int, figures: Mapping[str, float | None]) -> None:

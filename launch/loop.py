@@ -81,7 +81,10 @@ def train(model: Model, data: Dataset, start: Checkpoint, workdir: Workdir) -> C
     ):
         paused_at, resumed = step, None
         while step < config.steps:
-            state, metrics = advance(state, batches.shared, own)
+            try:
+                state, metrics = advance(state, batches.shared, own)
+            except ValueError as error:  # Models check their shapes when the step is traced.
+                raise UserError(f"The config's model does not fit this data: {error}.") from None
             # The first call returns once it has compiled, and compiling is not training.
             resumed = resumed or time.perf_counter()
             step, own = step + 1, next(inputs)

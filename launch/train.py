@@ -48,6 +48,7 @@ def train(chosen: Choice, workdir: Workdir) -> dict[str, Any]:
         record = workdir.admit(chosen, data.description)
         model = record.model()
         state = model.init(data.train)
+        checkpoints.require_savable(state)
         checkpoint = checkpoints.restore(workdir.checkpoints, state)
         if checkpoint is None:
             if isinstance(config, GPConfig) and config.warm_start:
@@ -60,7 +61,10 @@ def train(chosen: Choice, workdir: Workdir) -> dict[str, Any]:
         workdir.write(record)
 
         if step == config.steps:
-            notice(f"The run has finished its {step} steps. A larger config.steps extends it.")
+            notice(
+                f"The run has finished its {step} steps. A larger config.steps, with "
+                f"--workdir={workdir.path}, extends it."
+            )
             checkpoint = checkpoint._replace(state=devices.replicate(checkpoint.state))
         else:
             if step:

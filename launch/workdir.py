@@ -10,12 +10,14 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 from filelock import FileLock, Timeout
 
+from bda_jax import Learner
 from launch import checkpoints, devices
 from launch.configs import choice
 from launch.configs.choice import Choice
-from launch.console import UserError
+from launch.console import UserError, notice
 from launch.data.splits import Description
 from launch.model import Model
 from launch.storage import replacing
@@ -31,6 +33,7 @@ class Record(NamedTuple):
     choice: Choice
     data: Description
     schedule_steps: int
+    platform: str
 
     def model(self) -> Model:
         return Model(self.choice.config, self.data, self.schedule_steps)
@@ -42,7 +45,10 @@ def _settings(chosen: Choice, without: set[str]) -> dict[str, Any]:
 
 def default_path(chosen: Choice) -> Path:
     """runs/NAME-HASH, where the hash covers every setting but the intervals."""
-    identity = json.dumps([_settings(chosen, _INTERVALS), chosen.code()], sort_keys=True)
+    # Leaving defaults out keeps the path when a later version adds a field.
+    defaults = {field.name: field.default for field in dataclasses.fields(chosen.config)}
+    settings = {k: v for k, v in _settings(chosen, _INTERVALS).items() if v != defaults[k]}
+    identity = json.dumps([settings, chosen.code()], sort_keys=True)
     return Path("runs") / f"{chosen.name}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
 
 
@@ -86,31 +92,37 @@ class Workdir:
             data = {"class_names": saved["class_names"]} | saved["data"]
             fields: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in data.items()}
             name, settings, original = saved["name"], saved["config"], saved["config_file"]
-            description, schedule_steps = Description(**fields), saved["schedule_steps"]
+            rest = Description(**fields), saved["schedule_steps"], saved["devices"]["platform"]
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{self.config_file} is damaged or not a run's: {error!r}.") from None
-        return Record(
-            choice.restore(name, settings, self.code_file, original), description, schedule_steps
-        )
+        return Record(choice.restore(name, settings, self.code_file, original), *rest)
 
     def load(self) -> tuple[Model, checkpoints.Checkpoint]:
-        """The run's model and newest checkpoint, from this folder alone."""
+        """The run's model and newest checkpoint, without optimisers, from this folder alone."""
         model = self.read().model()
-        checkpoint = checkpoints.restore(self.checkpoints, model.template())
+        template = jax.tree.map(
+            lambda part: part._replace(optimizer_state=None) if isinstance(part, Learner) else part,
+            model.template(),
+            is_leaf=lambda part: isinstance(part, Learner),
+        )
+        checkpoint = checkpoints.restore(self.checkpoints, template)
         if checkpoint is None:
             raise UserError(f"{self.path} has no checkpoint to read.")
         return model, checkpoint._replace(state=devices.replicate(checkpoint.state))
 
     def admit(self, chosen: Choice, data: Description) -> Record:
         """The record of a run that starts or resumes here. One that differs is refused."""
+        fresh = Record(chosen, data, chosen.config.steps, jax.default_backend())
         if not self.config_file.exists():
             ours = self.checkpoints, self.metrics_file, self.result_file, self.code_file
             if taken := [path for path in ours if path.exists() and path.absolute() != chosen.file]:
                 raise UserError(
                     f"{taken[0]} exists, but config.json does not. Choose a new workdir."
                 )
-            return Record(chosen, data, chosen.config.steps)
+            return fresh
         began = self.read()
+        if not (checkpoints.exist(self.checkpoints) or self.result_file.exists()):
+            return fresh
         # `data` may move, since the images themselves are compared.
         before, now = (_settings(c, {*_INTERVALS, "steps", "data"}) for c in (began.choice, chosen))
         if before.keys() != now.keys() or (began.choice.file is None) != (chosen.file is None):
@@ -123,13 +135,19 @@ class Workdir:
             ]
             if began.choice.code() != chosen.code():
                 differences.append(f"the code of {chosen.file} differs from {self.code_file}")
-        if not differences and began.data != data:
+        same_names = began.data.class_names == data.class_names
+        if not differences and not (same_names and began.data.fingerprint == data.fingerprint):
             differences.append(f"the images or labels differ from {began.choice.config.data}'s")
         if differences:
             raise UserError(
                 f"{self.path} holds another run: {'; '.join(differences)}. Choose a new workdir."
             )
-        return Record(chosen, data, began.schedule_steps)
+        if began.platform != fresh.platform and chosen.config.precision == "auto":
+            notice(
+                f"The run moves from {began.platform} to {fresh.platform}: networks compute in "
+                "bfloat16 on an accelerator and in float32 on a CPU."
+            )
+        return fresh._replace(schedule_steps=began.schedule_steps)
 
     def write(self, record: Record) -> None:
         chosen, data = record.choice, record.data._asdict()

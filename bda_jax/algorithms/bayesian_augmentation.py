@@ -142,7 +142,7 @@ def gmcem(
                 fold_keys(keys, Stream.CLASSIFIER),
                 samples.images,
                 drawn.mask,
-                not real_statistics,
+                not (real_statistics and jax.tree.leaves(new_classifier.state)),
             )
             real_logits, _ = authenticator.apply(
                 new_authenticator.params,

@@ -107,7 +107,7 @@ def draw(
 def pool(keys: Keys, batch: Batch, drawn: Draw) -> Pool:
     """Join the real batch and the samples."""
     images, label_probs, _ = drawn.samples
-    one_hot = jax.nn.one_hot(batch.labels, label_probs.shape[1], dtype=label_probs.dtype)
+    one_hot = losses.one_hot(batch.labels, label_probs.shape[1], label_probs.dtype)
     return Pool(
         keys=jnp.concatenate([keys, drawn.keys]),
         images=jnp.concatenate([batch.images, images]),

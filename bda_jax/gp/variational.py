@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Float
 from bda_jax.kernels.distances import matmul
 from bda_jax.kernels.pytree import PyTree, as_float, from_log, to_log
 
+# These two fix the shapes of saved parameters: changing them changes the workdir format.
 _MAX_STRIPS = 8
 _MIN_STRIP_WIDTH = 64
 

@@ -1,8 +1,9 @@
 """Any Flax Linen module as a `Classifier`, `Generator` or `Authenticator`.
 
-A module is given `train=` if it takes it. Its `nn.Dropout` and `nn.BatchNorm` layers respect the
-per-image keys and the mask; give a wrapper the algorithm's `axis_name`, so that batch statistics
-cover all devices.
+A module is told whether it is training through any of `train`, `training`, `is_training`,
+`deterministic` and `use_running_average` that it takes. Its `nn.Dropout` and `nn.BatchNorm` layers
+respect the per-image keys and the mask; give a wrapper the algorithm's `axis_name`, so that batch
+statistics cover all devices.
 """
 
 import inspect
@@ -33,7 +34,9 @@ from bda_jax.nets.batch_layers import per_image_layers
 from bda_jax.parallel import fold_keys
 
 
-def _accepted(module: nn.Module, **keywords: Any) -> dict[str, Any]:
+def _accepted(module: nn.Module, train: bool, **keywords: Any) -> dict[str, Any]:
+    keywords |= dict.fromkeys(("train", "training", "is_training"), train)
+    keywords |= dict.fromkeys(("deterministic", "use_running_average"), not train)
     parameters = inspect.signature(module.__call__).parameters
     return {name: value for name, value in keywords.items() if name in parameters}
 

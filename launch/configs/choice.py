@@ -2,10 +2,10 @@
 
 import ast
 import dataclasses
-import runpy
 import sys
 import typing
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
 from absl import flags
@@ -34,8 +34,11 @@ def _from_file(path: Path, imports_from: Path) -> Config:
         raise UserError(f"The config file {path} does not exist.")
     if str(imports_from) not in sys.path:
         sys.path.append(str(imports_from))
-    # The name of a module that stays loaded, which is where dataclasses look annotations up.
-    get_config = runpy.run_path(str(path), run_name="bda_jax_user_config").get("get_config")
+    # Dataclasses look their annotations up in sys.modules.
+    module = sys.modules["bda_jax_user_config"] = ModuleType("bda_jax_user_config")
+    module.__file__ = str(path)
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    get_config = getattr(module, "get_config", None)
     config = get_config() if callable(get_config) else None
     if not isinstance(config, Config):
         raise UserError(f"{path} must define get_config(), returning a launch.configs.Config.")

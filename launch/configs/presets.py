@@ -10,7 +10,7 @@ from launch.console import UserError
 
 Settings = dict[str, Any]
 
-_SOURCES = {
+SOURCES = {
     "small": SHIPPED_SAMPLE,
     "mnist": "mnist",
     "fashion": "fashion_mnist",
@@ -27,13 +27,13 @@ _METHODS: dict[str, type[Config]] = {
     "tick": GPConfig,
     "gmcem_tick": GmcemGPConfig,
 }
-NAMES = tuple(f"{preset}_{method}" for preset in _SOURCES for method in _METHODS)
+NAMES = tuple(f"{preset}_{method}" for preset in SOURCES for method in _METHODS)
 
 
 def listing() -> str:
     """Every name, a preset to a line."""
     return "\n".join(
-        "  " + " ".join(f"{preset}_{method}" for method in _METHODS) for preset in _SOURCES
+        "  " + " ".join(f"{preset}_{method}" for method in _METHODS) for preset in SOURCES
     )
 
 
@@ -51,13 +51,20 @@ def _paper_settings(preset: str, method: str, depth: int) -> Settings:
 
 
 def _small_settings(method: str, depth: int, warm: bool) -> Settings:
-    settings: Settings = {"steps": 2000, "batch_size": 64, "schedule": "cosine"}
+    settings: Settings = {"steps": 1500, "batch_size": 64, "schedule": "cosine"}
     if method == "cnn":
         settings |= _DROPOUT_CNN | {"steps": 1000}
     elif issubclass(_METHODS[method], GPConfig):
         # A stride saves most in the first layer, but a warm start keeps it in the last.
         stride = (1,) * (depth - 1) + (2,) if warm else (2,) + (1,) * (depth - 1)
-        settings |= {"steps": 2500, "num_inducing": (256,), "stride": stride}
+        settings |= {
+            "steps": 2500 if depth == 1 else 1500,
+            "num_inducing": (64,) * (depth - 1) + (256,),
+            "stride": stride,
+            "learning_rate": 0.03,
+            "mean_rate": 0.12,
+            "factor_rate": 0.005,
+        }
     else:
         settings |= {"classifier": "small_cnn", "optimizer": "adam", "learning_rate": 5e-3}
     if method in ("gmcem", "gmcem_tick", "acgan"):
@@ -99,5 +106,5 @@ def named(name: str, **overrides: Any) -> Config:
         settings = _paper_settings(preset, method, depth)
     if method == "convgp":
         settings["kernel"] = "weighted"
-    settings["data"] = _SOURCES[preset]
+    settings["data"] = SOURCES[preset]
     return _METHODS[method](**settings | overrides)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from launch.console import UserError
-from launch.data.arrays import Raw, Source
+from launch.console import UserError, notice
+from launch.data.arrays import Raw, Source, as_text
 
 _UNREADABLE = (OSError, EOFError, ValueError, struct.error, zipfile.BadZipFile, zlib.error)
 _IDX_NAME = re.compile(
@@ -40,10 +40,10 @@ def read_npz(path: Path) -> Source:
     if not splits:
         found = ", ".join(keys.values()) or "nothing"
         raise UserError(f"{path}: expected x_train, y_train, x_test and y_test, found {found}.")
+    if unused := [key for name, key in keys.items() if name not in arrays]:
+        notice(f"Not using {', '.join(unused)} of {path}. A split's arrays are x_NAME and y_NAME.")
     names = arrays.get("class_names")
-    if names is not None and names.dtype.kind == "S":
-        names = np.char.decode(names)
-    return Source(splits, None if names is None else [str(name) for name in names.ravel()])
+    return Source(splits, None if names is None else as_text(names).ravel().tolist())
 
 
 def _read_idx(path: Path) -> np.ndarray:

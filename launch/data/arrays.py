@@ -57,16 +57,32 @@ def checked_images(raw: Raw) -> Shaped[np.ndarray, "N H W C"]:
 
 
 def fit_pixel_range(images: np.ndarray) -> PixelRange:
-    """The first usual range that holds the images, or else their own."""
+    """The usual range that the images were saved in, or else their own."""
     low, high = float(images.min()), float(images.max())
     if images.dtype == np.uint8 and high != 1:
         return 0, 255
     for black, white in USUAL_RANGES:
-        # Interpolation overshoots a little.
+        # Interpolation overshoots a little. Standardised pixels lie in 0..255 without filling it.
         slack = 0.1 * (white - black) if images.dtype.kind == "f" else 0
-        if black - slack <= low and high <= white + slack:
+        if black - slack <= low and high <= white + slack and high - low > (white - black) / 8:
             return black, white
-    return low, max(high, low + 1)
+    return (low, high) if high > low else (0, 255)
+
+
+def pixel_range_like(images: np.ndarray, trained_on: PixelRange, where: str) -> PixelRange:
+    """The range of further images: the training images', unless they are in another usual one."""
+    (black, white), own = trained_on, fit_pixel_range(images)
+    low, high, span = float(images.min()), float(images.max()), white - black
+    overlaps = black - span / 2 <= low and high <= white + span / 2 and high - low > span / 16
+    saved_otherwise = (low, high) == own != trained_on and own in USUAL_RANGES
+    if overlaps and not saved_otherwise:
+        return trained_on
+    if own in USUAL_RANGES and trained_on in USUAL_RANGES:
+        return own
+    raise UserError(
+        f"{where}: pixels run from {low:g} to {high:g}, unlike the training images' "
+        f"{black:g} to {white:g}."
+    )
 
 
 def to_bytes(images: np.ndarray, pixel_range: PixelRange) -> UInt8[np.ndarray, "N H W C"]:
@@ -88,6 +104,12 @@ def resize(images: UInt8[np.ndarray, "N H W C"], side: int) -> UInt8[np.ndarray,
     return resized
 
 
+def as_text(array: np.ndarray) -> np.ndarray:
+    if array.dtype.kind == "S":
+        return np.char.decode(array, errors="backslashreplace")
+    return array.astype(str)
+
+
 def checked_labels(raw: Raw) -> Shaped[np.ndarray, " N"]:
     """A whole number or a string for each image."""
     labels = raw.labels
@@ -104,25 +126,33 @@ def checked_labels(raw: Raw) -> Shaped[np.ndarray, " N"]:
             f"given labels of shape {raw.labels.shape}."
         )
     if labels.dtype.kind in "SU":
-        return np.char.decode(labels) if labels.dtype.kind == "S" else labels
+        return as_text(labels)
     if not (whole := np.isfinite(labels) & (labels == np.round(labels.astype(float)))).all():
         row = whole.argmin()
         raise UserError(f"{raw.where}: the label of image {row}, {labels[row]}, is not a class.")
     return labels.astype(np.int64)
 
 
-def name_classes(raw: Raw, class_names: Sequence[str] | None) -> tuple[list[str], np.ndarray]:
-    """The names of the classes that occur, in the labels' order, and each image's place in them."""
+class Classes(NamedTuple):
+    """The classes that occur in a split: their labels as saved, their names, and each image's."""
+
+    labels: tuple[str, ...]
+    names: tuple[str, ...]
+    of_image: Int[np.ndarray, " N"]
+
+
+def find_classes(raw: Raw, class_names: Sequence[str] | None) -> Classes:
     values, places = np.unique(checked_labels(raw), return_inverse=True)
+    labels = tuple(str(value) for value in values)
     if class_names is None or values.dtype.kind == "U":
-        return [str(value) for value in values], places
+        return Classes(labels, labels, places)
     if values[0] < 0 or values[-1] >= len(class_names):
         raise UserError(
             f"{raw.where}: labels run from {values[0]} to {values[-1]}, but the "
             f"{len(class_names)} class_names stand for 0 to {len(class_names) - 1}."
         )
-    names = [str(class_names[value]) for value in values]
+    names = tuple(str(class_names[value]) for value in values)
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
         raise UserError(f"{raw.where}: two classes are both called {twice!r}.")
-    return names, places
+    return Classes(labels, names, places)

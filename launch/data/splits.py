@@ -16,9 +16,13 @@ _MOST_VALIDATION_IMAGES = 2000
 
 
 class Description(NamedTuple):
-    """What a workdir keeps of its data: enough to build the models, and to read more alike."""
+    """What a workdir keeps of its data: enough to build the models, and to read more alike.
+
+    `class_labels` are the classes' labels as the source saved them.
+    """
 
     class_names: tuple[str, ...]
+    class_labels: tuple[str, ...]
     class_counts: tuple[int, ...]
     image_shape: tuple[int, int, int]
     pixel_range: PixelRange
@@ -63,37 +67,44 @@ def _subset(split: Split, size: int, name: str) -> Split:
     return _divide(split, size)[0] if size else split
 
 
-def _prepare(
-    raw: Raw, source: Source, class_names: tuple[str, ...], pixel_range: PixelRange, side: int
-) -> Split:
-    """One split, with the given classes and pixel range."""
+def _prepare(raw: Raw, source: Source, like: Description, side: int) -> Split:
+    """One split, with the training images' classes, pixel range and shape."""
     images = arrays.checked_images(raw)
-    names, places = arrays.name_classes(raw, source.class_names)
-    numbers = {name: number for number, name in enumerate(class_names)}
-    if source.class_names is None and not any(name.isdigit() for name in class_names):
-        numbers |= {str(number): number for number in range(len(class_names))}
-    if unknown := [name for name in names if name not in numbers]:
+    found = arrays.find_classes(raw, source.class_names)
+    # Names decide where both sides have them; a bare number means what it meant in training.
+    by_number = raw.labels.dtype.kind not in "SU" and (
+        source.class_names is None or like.class_names == like.class_labels
+    )
+    given, known = found.names, like.class_names
+    if by_number and not (source.class_names and set(given) <= set(known)):
+        given, known = found.labels, like.class_labels
+    if unknown := [name for name in given if name not in known]:
         raise UserError(f"{raw.where} has the class {unknown[0]!r}, which has no training image.")
-    labels = np.array([numbers[name] for name in names], np.int32)[places]
-    if tuple(pixel_range) in arrays.USUAL_RANGES:
-        own_range = arrays.fit_pixel_range(images)
-        if own_range not in arrays.USUAL_RANGES:
-            raise UserError(
-                f"{raw.where}: pixels run from {own_range[0]:g} to {own_range[1]:g}, unlike the "
-                f"training images' {pixel_range[0]:g} to {pixel_range[1]:g}."
-            )
-        # A split may be saved in another usual form; one that merely lacks black is not.
-        if (own_range, tuple(pixel_range)) != ((0, 1), (-1, 1)):
-            pixel_range = own_range
-    return Split(arrays.resize(arrays.to_bytes(images, pixel_range), side), labels)
+    labels = np.array([known.index(name) for name in given], np.int32)[found.of_image]
 
-
-def _require_shape(split: Split, image_shape: tuple[int, ...], where: str) -> None:
-    if split.images.shape[1:] != image_shape:
+    pixel_range = arrays.pixel_range_like(images, like.pixel_range, raw.where)
+    images = arrays.resize(arrays.to_bytes(images, pixel_range), side)
+    if images.shape[1:] != like.image_shape:
         raise UserError(
-            f"{where}: expected images of shape {image_shape}, like the training images, "
-            f"given {split.images.shape[1:]}."
+            f"{raw.where}: expected images of shape {like.image_shape}, like the training images, "
+            f"given {images.shape[1:]}."
         )
+    return Split(images, labels)
+
+
+def _describe(source: Source, side: int) -> Description:
+    """What the whole training split says, before any image is set aside."""
+    raw = source.splits["train"]
+    images = arrays.checked_images(raw)
+    black, white = pixel_range = arrays.fit_pixel_range(images)
+    if pixel_range not in arrays.USUAL_RANGES:
+        notice(f"Pixels from {black:g} to {white:g} are scaled to 256 levels.")
+    classes = arrays.find_classes(raw, source.class_names)
+    if len(classes.names) < 2:
+        raise UserError(f"{raw.where} has the single class {classes.names[0]!r}; two are needed.")
+    _, height, width, channels = images.shape
+    shape = (side or height, side or width, channels)
+    return Description(classes.names, classes.labels, (), shape, pixel_range, "")
 
 
 def load(config: Config) -> Dataset:
@@ -101,28 +112,19 @@ def load(config: Config) -> Dataset:
     source = sources.read(config.data)
     if "train" not in source.splits:
         raise UserError(f"{config.data} has no training split.")
-    raw = source.splits["train"]
-    pixel_range = arrays.fit_pixel_range(arrays.checked_images(raw))
-    if pixel_range not in arrays.USUAL_RANGES:
-        notice(f"Pixels from {pixel_range[0]:g} to {pixel_range[1]:g} are scaled to 256 levels.")
-    class_names = tuple(arrays.name_classes(raw, source.class_names)[0])
-    if len(class_names) < 2:
-        raise UserError(f"{raw.where} has the single class {class_names[0]!r}; two are needed.")
-    if 0 < config.train_size < len(class_names):
+    like = _describe(source, config.image_size)
+    num_classes = len(like.class_names)
+    if 0 < config.train_size < num_classes:
         raise UserError(
-            f"config.train_size is {config.train_size}, fewer than the {len(class_names)} classes."
+            f"config.train_size is {config.train_size}, fewer than the {num_classes} classes."
         )
     splits = {
-        name: _prepare(raw, source, class_names, pixel_range, config.image_size)
-        for name, raw in source.splits.items()
+        name: _prepare(raw, source, like, config.image_size) for name, raw in source.splits.items()
     }
     train = splits["train"]
-    height, width, channels = train.images.shape[1:]
-    for name, split in splits.items():
-        _require_shape(split, (height, width, channels), source.splits[name].where)
 
     def spare() -> int:
-        return max(len(train.labels) - max(config.train_size, len(class_names)), 0)
+        return max(len(train.labels) - max(config.train_size, num_classes), 0)
 
     if "test" in splits:
         test = splits["test"]
@@ -137,6 +139,8 @@ def load(config: Config) -> Dataset:
         size = config.val_size
         if size == -1:
             size = min(len(train.labels) // 10, _MOST_VALIDATION_IMAGES, spare())
+            if size == 0:
+                notice("Warning: no image is left for validation, so there are no val_ scores.")
         train, val = _hold_out(train, size, "val_size")
 
     train = _subset(train, config.train_size, "train_size")
@@ -146,10 +150,9 @@ def load(config: Config) -> Dataset:
         digest.update(repr(array.shape).encode())
         digest.update(np.ascontiguousarray(array).reshape(-1).data)
     counts = tuple(np.bincount(train.labels).tolist())
-    description = Description(
-        class_names, counts, (height, width, channels), pixel_range, digest.hexdigest()
+    return Dataset(
+        train, val, test, like._replace(class_counts=counts, fingerprint=digest.hexdigest())
     )
-    return Dataset(train, val, test, description)
 
 
 def reload(config: Config, expected: Description) -> Dataset:
@@ -158,7 +161,7 @@ def reload(config: Config, expected: Description) -> Dataset:
         data = load(config)
     except UserError as error:
         raise UserError(f"{error} That is the run's own data; --data= gives other data.") from None
-    if data.description != expected:
+    if data.description.fingerprint != expected.fingerprint:
         raise UserError(f"{config.data} has changed since the run. --data= uses it as it is now.")
     return data
 
@@ -172,7 +175,4 @@ def load_like(source_name: str, split_name: str, like: Description, image_size: 
         raise UserError(
             f"{source_name} has no {split_name} split, only {', '.join(source.splits)}."
         )
-    raw = source.splits[split_name]
-    split = _prepare(raw, source, like.class_names, like.pixel_range, image_size)
-    _require_shape(split, like.image_shape, raw.where)
-    return split
+    return _prepare(source.splits[split_name], source, like, image_size)

@@ -19,7 +19,7 @@ from launch.storage import cache_dir, replacing
 _PATIENCE_SECONDS = 8
 _LOCAL_DATA = (
     "To work offline, give local data: --config.data=FILE.npz (with x_train, y_train, x_test and "
-    "y_test), or a folder of IDX files."
+    "y_test), or a folder of IDX files, such as ./mnist."
 )
 
 
@@ -41,7 +41,7 @@ def _prepared_builder(name: str) -> Any:
     missing = [m for m in ("tensorflow", "importlib_resources") if not importlib.util.find_spec(m)]
     if missing:
         raise UserError(
-            f"There is no file {name!r}, and to fetch a data set TFDS needs {missing[0]}: install "
+            f"To fetch {name!r} as a data set, TFDS needs {missing[0]}: install "
             f'this package with its tfds extra, as in pip install ".[tfds]". {_LOCAL_DATA}'
         )
     import tensorflow_datasets as tfds

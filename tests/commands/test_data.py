@@ -55,6 +55,41 @@ def test_arrays_as_people_save_them_give_the_same_data(saved, changes):
     assert load(saved(**changes)).description.fingerprint == expected
 
 
+@pytest.mark.parametrize(
+    "change", [lambda x: (x / 255 - 0.3) / 0.35, lambda x: x * 257.0, lambda x: x / 60]
+)
+def test_another_pixel_range_is_fitted_and_keeps_every_level(saved, change):
+    data = load(saved(**both("x", change)))
+    white = CLEAN["x_train"].max()
+    assert data.description.pixel_range == (change(0), change(float(white)))
+    assert np.abs(data.test.images[..., 0] - CLEAN["x_test"] * (255 / white)).max() < 0.51
+
+
+def test_a_stray_test_pixel_is_clipped(saved):
+    arrays = both("x", lambda x: x / 127.5 - 1)
+    arrays["x_test"][0, 0, 0] = 1.3
+    images = load(saved(**arrays)).test.images[..., 0]
+    assert images[0, 0, 0] == 255
+    np.testing.assert_array_equal(images[1:], CLEAN["x_test"][1:])
+
+
+def test_other_data_keeps_the_meaning_of_its_labels(saved):
+    names = ["cat", "dog", "fox", "owl"]
+    like = load(saved(**both("y", lambda y: np.array([0, 2, 3])[y]), class_names=names)).description
+    for labels, extra in (2, {}), ("fox", {}), (0, {"class_names": ["fox"]}):
+        other = splits.load_like(str(saved(y_test=np.full(21, labels), **extra)), "test", like, 0)
+        assert {like.class_names[label] for label in other.labels} == {"fox"}
+
+
+def test_a_folder_does_not_hide_a_built_in_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_idx(tmp_path / "fashion_sample", CLEAN)
+    assert [len(load(name).test.labels) for name in ("fashion_sample", "./fashion_sample")] == [
+        1000,
+        21,
+    ]
+
+
 def with_nan():
     images = CLEAN["x_train"] / 255
     images[17, 2, 3] = np.nan
@@ -69,6 +104,8 @@ def with_nan():
         ({"x_train": np.zeros((60, 64), np.uint8)}, r"given \(60, 64\)"),
         ({"x_test": np.zeros((21, 9, 9), np.uint8)}, r"\(8, 8, 1\).*given \(9, 9, 1\)"),
         ({"x_test": CLEAN["x_test"] * 100.0}, "unlike the training images"),
+        ({"x_train": CLEAN["x_train"] * 257.0}, "unlike the training images"),
+        ({"y_train": np.array(["a", "b", "c"])[CLEAN["y_train"]]}, "class '0', which has no"),
         ({"y_train": np.zeros(60)}, "single class"),
         ({"y_train": np.zeros(59)}, "each of 60 images"),
         ({"y_train": np.linspace(0, 1, 60)}, "label of image 1"),

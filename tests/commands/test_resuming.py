@@ -78,17 +78,36 @@ def copy(finished, tmp_path):
     return shutil.copytree(finished, tmp_path / "copy")
 
 
-def test_a_damaged_checkpoint_and_a_torn_line_lose_one_interval(stripes, finished, copy, capsys):
-    for path in (copy / "checkpoints" / "6").rglob("*"):
+def truncate(folder):
+    for path in folder.rglob("*"):
         if path.is_file():
             path.write_bytes(path.read_bytes()[:20])
+
+
+def test_a_run_whose_checkpoints_cannot_be_read_is_left_alone(stripes, finished, copy):
+    truncate(copy / "checkpoints")
+    with pytest.raises(UserError, match="No checkpoint"):
+        running.train("small_plain", stripes, copy)
+    assert {path.name for path in (copy / "checkpoints").iterdir()} == {"4", "6"}
+    assert running.logged(copy) == running.logged(finished)
+
+
+def test_a_start_that_saved_nothing_does_not_block_its_workdir(stripes, tmp_path):
+    with pytest.raises(UserError, match="At step 2"):
+        running.train("small_plain", stripes, tmp_path, learning_rate=1e30)
+    assert running.train("small_plain", stripes, tmp_path)["step"] == 6
+
+
+def test_a_damaged_checkpoint_and_a_torn_line_lose_one_interval(stripes, finished, copy, capsys):
+    truncate(copy / "checkpoints" / "6")
     (copy / "checkpoints" / "8").mkdir()
     with (copy / "metrics.jsonl").open("a") as log:
-        log.write('{"step": 8, "step_sec')
+        log.write('\0\0\0\n{"step": 8, "step_sec')
     running.train("small_plain", stripes, copy)
     messages = capsys.readouterr().err
     assert "damaged checkpoint" in messages and "Resuming from step 4" in messages
     assert_same_run(copy, finished)
+    assert len(list((copy / "checkpoints").glob("6.unreadable-*"))) == 1
 
 
 def test_more_steps_extend_a_run_on_its_first_schedule(stripes, finished, copy, capsys):

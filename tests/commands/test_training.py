@@ -146,7 +146,12 @@ def test_a_deep_gp_starts_warm_and_loads_in_a_new_process(stripes, tmp_path):
 
 def test_a_users_config_trains_and_opens_without_its_file(stripes, tmp_path, capsys):
     file = tmp_path / "mine.py"
-    shutil.copy(running.ROOT / "examples" / "own_config.py", file)
+    example = (running.ROOT / "examples" / "own_config.py").read_text()
+    imports = "from __future__ import annotations\nfrom typing import Literal\nimport dataclasses"
+    field = '    mood: Literal["calm"] = "calm"\n    hidden: int = '
+    file.write_text(
+        example.replace("import dataclasses", imports).replace("    hidden: int = ", field)
+    )
     result = running.train(file, stripes, tmp_path / "run", hidden=5)
     assert running.saved_state(tmp_path / "run").classifier.params["Dense_0"]["bias"].shape == (5,)
 

@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import pytest
 
-from bda_jax import Generator, algorithms, gp, losses, nets
+from bda_jax import Batch, Generator, algorithms, gp, losses, nets
 from tests import tiny
 
 KEY = jax.random.key(0)
@@ -207,6 +207,13 @@ def test_the_objective_sums_to_cross_entropy_plus_penalty():
     expected = -log_probs[np.arange(50), batch.labels].sum()
     expected += tiny.classifier().penalty(state.classifier.params)
     assert algorithm.objective(KEY, state, batch).sum() == pytest.approx(float(expected), 1e-5)
+
+
+def test_a_label_that_is_no_class_or_byte_pixels_do_not_pass_unnoticed():
+    per_image = losses.cross_entropy(jnp.zeros((1, 3, 2)), jnp.array([1, 2, -1]))
+    np.testing.assert_allclose(per_image, [np.log(2), np.nan, np.nan], rtol=1e-6)
+    with pytest.raises(ValueError, match="given uint8"):
+        Batch.of(np.zeros((1, 2, 2, 1), np.uint8), [0])
 
 
 def test_gradients_are_right_at_extreme_logits():

@@ -143,6 +143,23 @@ class Dropped(nn.Module):
         return jnp.concatenate([nn.Dropout(0.3)(inputs, not train) for _ in range(2)], axis=1)
 
 
+def test_a_modules_own_name_for_the_training_flag_is_understood():
+    class Training(nn.Module):
+        @nn.compact
+        def __call__(self, images, training=True):
+            return Dropped()(images, training)
+
+    class Deterministic(nn.Module):
+        @nn.compact
+        def __call__(self, images, deterministic=True):
+            return Dropped()(images, not deterministic)
+
+    for module in Training(), Deterministic():
+        for train in False, True:
+            logits, _ = run_wrapped(nets.as_classifier(module), jnp.ones((2, 5, 5, 1)), train)
+            assert (logits == 0).any() == train
+
+
 def test_wrapped_dropout_has_its_rate_and_independent_masks():
     images = jnp.ones((2, 101, 99, 1))
     kept = np.asarray(run_wrapped(nets.as_classifier(Dropped()), images, True)[0]).reshape(4, -1)
