@@ -92,8 +92,12 @@ def objective(
 ) -> Float[Array, " B"]:
     """See `Algorithm.objective`."""
     keys = index_keys(key, batch.ids)
-    logits = held_logits(classifier, state.classifier, keys, batch.images)
-    share = classifier.penalty(state.classifier.params) / num_train
+    params, model_state, _ = state.classifier
+    # Training's few samples are enough for a sum over a data set, and far cheaper than
+    # prediction's. Only batch statistics, which would tie images together, call for the latter.
+    train = not jax.tree.leaves(model_state)
+    logits, _ = classifier.apply(params, model_state, keys, batch.images, batch.mask, train)
+    share = classifier.penalty(params) / num_train
     return jnp.where(batch.mask, losses.cross_entropy(logits, batch.labels) + share, 0)
 
 

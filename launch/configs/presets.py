@@ -58,7 +58,7 @@ def _small_settings(method: str, depth: int, warm: bool) -> Settings:
         # A stride saves most in the first layer, but a warm start keeps it in the last.
         stride = (1,) * (depth - 1) + (2,) if warm else (2,) + (1,) * (depth - 1)
         settings |= {
-            "steps": 2500 if depth == 1 else 1500,
+            "steps": 2500 if depth == 1 and method != "gmcem_tick" else 1500,
             "num_inducing": (64,) * (depth - 1) + (256,),
             "stride": stride,
             "learning_rate": 0.03,
