@@ -139,7 +139,9 @@ def test_a_deep_gp_starts_warm_and_loads_in_a_new_process(stripes, tmp_path):
 
     shutil.rmtree(tmp_path / "shallow")
     output, _ = running.finish(running.start("evaluate", [f"--workdir={tmp_path / 'deep'}"]))
-    assert json.loads(output) == pytest.approx(deep, rel=1e-3)
+    loaded = json.loads(output)
+    assert loaded.pop("nlpd_misclassified") is deep.pop("nlpd_misclassified") is None
+    assert loaded == pytest.approx(deep, rel=1e-3)
     with pytest.raises(UserError, match="no generator"):
         sample.main([f"--workdir={tmp_path / 'deep'}", f"--output={tmp_path / 'samples.npz'}"])
 
