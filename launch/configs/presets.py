@@ -50,21 +50,27 @@ def _paper_settings(preset: str, method: str, depth: int) -> Settings:
     return long_run | {"schedule": "cosine"} | (shallow if depth == 1 else deep)
 
 
+def _small_gp_settings(depth: int, warm: bool, alone: bool) -> Settings:
+    hidden = depth - 1
+    # A stride saves most in the first layer, but a warm start keeps the shallow model's last one.
+    stride = (1,) * hidden + (2,) if warm else (2,) + (1,) * hidden
+    has_cheap_steps = alone and depth == 1
+    return {
+        "steps": 2000 if has_cheap_steps else 1500,
+        "num_inducing": (64,) * hidden + (384 if has_cheap_steps or warm else 256,),
+        "stride": stride,
+        "learning_rate": 0.03,
+        "mean_rate": 0.12,
+        "factor_rate": 0.005,
+    }
+
+
 def _small_settings(method: str, depth: int, warm: bool) -> Settings:
     settings: Settings = {"steps": 1500, "batch_size": 64, "schedule": "cosine"}
     if method == "cnn":
         settings |= _DROPOUT_CNN | {"steps": 1000}
     elif issubclass(_METHODS[method], GPConfig):
-        # A stride saves most in the first layer, but a warm start keeps it in the last.
-        stride = (1,) * (depth - 1) + (2,) if warm else (2,) + (1,) * (depth - 1)
-        settings |= {
-            "steps": 2500 if depth == 1 and method != "gmcem_tick" else 1500,
-            "num_inducing": (64,) * (depth - 1) + (256,),
-            "stride": stride,
-            "learning_rate": 0.03,
-            "mean_rate": 0.12,
-            "factor_rate": 0.005,
-        }
+        settings |= _small_gp_settings(depth, warm, alone=method != "gmcem_tick")
     else:
         settings |= {"classifier": "small_cnn", "optimizer": "adam", "learning_rate": 5e-3}
     if method in ("gmcem", "gmcem_tick", "acgan"):
