@@ -173,8 +173,7 @@ class Workdir:
 def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for library in _LIBRARIES:
-        with contextlib.suppress(
-            metadata.PackageNotFoundError
-        ):  # A checkout need not be installed.
+        # A checkout need not be installed.
+        with contextlib.suppress(metadata.PackageNotFoundError):
             versions[library] = metadata.version(library)
     return versions
