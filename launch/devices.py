@@ -38,6 +38,16 @@ def has_accelerator() -> bool:
     return jax.default_backend() != "cpu"
 
 
+def is_writer() -> bool:
+    """Whether this is the one process of a run that writes its files."""
+    return jax.process_index() == 0
+
+
+def steps_per_dispatch() -> int:
+    """An accelerator's step is about as short as the host's call. A CPU's is far longer."""
+    return 10 if has_accelerator() else 1
+
+
 def describe() -> dict[str, Any]:
     return {
         "platform": jax.default_backend(),

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import math
 import signal
 import sys
@@ -22,7 +23,7 @@ from launch.model import Model
 from launch.sample_watch import SampleWatch
 from launch.workdir import Workdir
 
-_STEPS_AHEAD = 2
+_DISPATCHES_AHEAD = 2
 """How far the host may run ahead of the devices: they never idle, and the bar stays true."""
 
 
@@ -58,15 +59,20 @@ def train(model: Model, data: Dataset, start: Checkpoint, workdir: Workdir) -> C
     step, train_seconds = int(start.state.step), start.train_seconds
     state = devices.replicate(start.state)
     batches = feed.choose(data.train, config.batch_size, config.seed)
-    inputs = batches.inputs(step)
-    own = next(inputs)
-    advance = model.compile_step(batches)
+    compiled = functools.cache(functools.partial(model.compile_steps, batches))
     watch = SampleWatch(model, data.train, workdir.samples) if model.algorithm.sample else None
-    in_flight: collections.deque[Metrics] = collections.deque(maxlen=_STEPS_AHEAD)
+    in_flight: collections.deque[Metrics] = collections.deque(maxlen=_DISPATCHES_AHEAD)
     shown: dict[str, str] = {}
 
     def is_due(interval: int) -> bool:
         return step % interval == 0 or step == config.steps
+
+    def next_steps() -> range:
+        """A whole dispatch where one fits before the next pause, so that two lengths compile."""
+        intervals = config.log_every, config.eval_every, config.checkpoint_every, config.steps
+        free = min(interval - step % interval for interval in intervals)
+        count = devices.steps_per_dispatch()
+        return range(step, step + (count if free >= count else 1))
 
     with (
         contextlib.closing(Logbook(workdir, step)) as logbook,
@@ -81,17 +87,18 @@ def train(model: Model, data: Dataset, start: Checkpoint, workdir: Workdir) -> C
     ):
         paused_at, resumed = step, None
         while step < config.steps:
+            steps = next_steps()
             try:
-                state, metrics = advance(state, batches.shared, own)
+                state, metrics = compiled(len(steps))(state, batches.shared, batches.inputs(steps))
             except ValueError as error:  # Models check their shapes when the step is traced.
                 raise UserError(f"The config's model does not fit this data: {error}.") from None
             # The first call returns once it has compiled, and compiling is not training.
             resumed = resumed or time.perf_counter()
-            step, own = step + 1, next(inputs)
+            step = steps.stop
             in_flight.append(metrics)
-            if len(in_flight) == _STEPS_AHEAD:
+            if len(in_flight) == _DISPATCHES_AHEAD:
                 jax.block_until_ready(in_flight[0])
-            bar.update()
+            bar.update(len(steps))
 
             stopping = bool(stop_signals) and step < config.steps
             evaluating = is_due(config.eval_every)

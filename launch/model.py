@@ -65,15 +65,26 @@ class Model:
         noise = np.random.RandomState(0).randint(256, size=(16, *self.data.image_shape))
         return self.init(Split(noise.astype(np.uint8), np.zeros(len(noise), np.int32)))
 
-    def compile_step(self, batches: feed.Feed) -> Callable[..., tuple[TrainState, Metrics]]:
-        """`(state, shared, own) -> state, metrics`, which reuses the old state's memory."""
+    def compile_steps(
+        self, batches: feed.Feed, count: int = 1
+    ) -> Callable[..., tuple[TrainState, Metrics]]:
+        """`(state, shared, own) -> state, metrics`: `count` steps, and the last one's metrics.
 
-        def step(state: TrainState, shared: Any, own: Any) -> tuple[TrainState, Metrics]:
-            batch = batches.batch(shared, own, state.step)
-            return self.algorithm.step(self._key(_Stream.TRAIN), state, batch)
+        It reuses the old state's memory.
+        """
+
+        def steps(state: TrainState, shared: Any, own: Any) -> tuple[TrainState, Metrics]:
+            def step(state: TrainState, _: None = None) -> tuple[TrainState, Metrics]:
+                batch = batches.batch(shared, own, state.step)
+                return self.algorithm.step(self._key(_Stream.TRAIN), state, batch)
+
+            if count == 1:
+                return step(state)
+            state, metrics = jax.lax.scan(step, state, length=count)
+            return state, {name: values[-1] for name, values in metrics.items()}
 
         return jax.pmap(
-            step, devices.AXIS, in_axes=(None, None, 0), out_axes=None, donate_argnums=0
+            steps, devices.AXIS, in_axes=(None, None, 0), out_axes=None, donate_argnums=0
         )
 
     def _over_split(self, apply: Callable[[TrainState, Batch], Any]) -> Callable[..., Any]:

@@ -20,7 +20,7 @@ from launch.configs import GPConfig, choice, presets
 from launch.configs.choice import Choice
 from launch.console import UserError, notice
 from launch.data import sources, splits
-from launch.workdir import Workdir, default_path, write_json
+from launch.workdir import Workdir, default_path
 
 
 def _warm_started(state: TrainState, source: str) -> TrainState:
@@ -76,9 +76,7 @@ def train(chosen: Choice, workdir: Workdir) -> dict[str, Any]:
                 )
             workdir.result_file.unlink(missing_ok=True)
             checkpoint = loop.train(model, data, checkpoint, workdir)
-        result = results.result(model, checkpoint, data.test, data.train)
-        write_json(workdir.result_file, result)
-    return result
+        return results.conclude(model, checkpoint, data, workdir)
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -63,6 +63,9 @@ class Config:
         -1, "Validation images, out of the training images; -1 means a tenth, up to 2,000.", -1
     )
     image_size: int = setting(0, "Resize images to a square of this side; 0 keeps them.", 0, 1024)
+    max_image_size: int = setting(
+        0, "Without image_size, scale larger images down to this longer side; 0 never does.", 0
+    )
     precision: Literal["auto", "float32", "bfloat16"] = setting(
         "auto", "What networks compute in; auto is bfloat16 on accelerators and float32 on CPUs."
     )

@@ -27,6 +27,7 @@ class NetworkConfig(Config):
     )
     l2: float = setting(1e-4, "Times the kernels' sum of squares, added to the mean loss.", 0)
     dropout_samples: int = setting(0, "Keep dropout on at test time, for this many samples.", 0)
+    calibrate: bool = setting(False, "Fit a temperature on the validation images after training.")
 
     def make_network(self, task: Task, num_outputs: int) -> nn.Module:
         """A Flax module from images to `num_outputs` logits."""

@@ -67,12 +67,14 @@ def _small_gp_settings(depth: int, warm: bool, alone: bool) -> Settings:
 
 def _small_settings(method: str, depth: int, warm: bool) -> Settings:
     settings: Settings = {"steps": 1500, "batch_size": 64, "schedule": "cosine"}
+    settings["max_image_size"] = 32
     if method == "cnn":
         settings |= _DROPOUT_CNN | {"steps": 1000}
     elif issubclass(_METHODS[method], GPConfig):
         settings |= _small_gp_settings(depth, warm, alone=method != "gmcem_tick")
     else:
         settings |= {"classifier": "small_cnn", "optimizer": "adam", "learning_rate": 5e-3}
+        settings["calibrate"] = True
     if method in ("gmcem", "gmcem_tick", "acgan"):
         settings |= {"generator": "small", "generator_rate": 1e-3, "uniform_labels": False}
     if method == "gmcem":

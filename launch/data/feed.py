@@ -1,8 +1,7 @@
 """Training batches on the devices. A step's batch depends on the seed and the step alone."""
 
 import functools
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -20,11 +19,12 @@ _WINDOW = 1024
 class Feed(NamedTuple):
     """Inside the compiled step, `batch(shared, own, step)` gives one device's batch.
 
-    `shared` is on every device. `inputs(first_step)` yields each step's `own`, split over devices.
+    `shared` is on every device. `inputs(steps)` gives the `own` that serves a range of steps,
+    split over devices.
     """
 
     shared: Any
-    inputs: Callable[[int], Iterator[Any]]
+    inputs: Callable[[range], Any]
     batch: Callable[[Any, Any, Int[Array, ""]], Batch]
 
 
@@ -50,32 +50,43 @@ def rows_of(steps: range, batch_size: int, count: int, seed: int) -> Int[np.ndar
     return np.concatenate(pieces).reshape(len(steps), batch_size)
 
 
+def _table(steps: range, train: Split, batch_size: int, seed: int) -> Int[np.ndarray, "D T B"]:
+    """Each device's row numbers, with a step's at `step % len(steps)`."""
+    rows = rows_of(steps, batch_size, len(train.labels), seed)
+    return devices.deal(np.roll(rows, steps.start, axis=0), batch_size)
+
+
 def resident(train: Split, batch_size: int, seed: int) -> Feed:
     """The images stay on the devices, and only row numbers travel."""
+    window, sent = range(0), None
 
-    def inputs(first_step: int) -> Iterator[Array]:
-        for start in itertools.count(first_step - first_step % _WINDOW, _WINDOW):
-            rows = rows_of(range(start, start + _WINDOW), batch_size, len(train.labels), seed)
-            table = devices.shard(devices.deal(rows, batch_size))
-            yield from itertools.repeat(table, start + _WINDOW - max(start, first_step))
+    def inputs(steps: range) -> Any:
+        nonlocal window, sent
+        if steps[0] not in window or steps[-1] not in window:
+            window = range(steps.start, steps.start + _WINDOW)
+            sent = devices.shard(_table(window, train, batch_size, seed))
+        return sent
 
     def batch(shared: Split, table: Int[Array, "T B"], step: Int[Array, ""]) -> Batch:
-        rows: Any = table[step % _WINDOW]
+        rows: Any = table[step % len(table)]
         return as_batch(shared.take(rows), rows)
 
     return Feed(devices.replicate(train), inputs, batch)
 
 
 def streamed(train: Split, batch_size: int, seed: int) -> Feed:
-    """The host picks each batch, while the devices work on the one before."""
+    """The host picks the batches, while the devices work on the ones before."""
 
-    def inputs(first_step: int) -> Iterator[tuple[Split, np.ndarray]]:
-        for step in itertools.count(first_step):
-            rows = rows_of(range(step, step + 1), batch_size, len(train.labels), seed)[0]
-            rows = devices.deal(rows, batch_size)
-            yield devices.shard((train.take(rows), rows))
+    def inputs(steps: range) -> tuple[Split, np.ndarray]:
+        table = _table(steps, train, batch_size, seed)
+        return devices.shard((train.take(table), table))
 
-    return Feed(None, inputs, lambda shared, own, step: as_batch(*own))
+    def batch(shared: None, own: tuple[Split, Array], step: Int[Array, ""]) -> Batch:
+        picked, table = own
+        at: Any = step % len(table)
+        return as_batch(picked.take(at), table[at])
+
+    return Feed(None, inputs, batch)
 
 
 def choose(train: Split, batch_size: int, seed: int) -> Feed:

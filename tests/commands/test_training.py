@@ -179,17 +179,32 @@ def test_the_step_compiles_once_donates_its_state_and_needs_no_host(stripes, mon
     model.algorithm = model.algorithm._replace(step=lambda *a: traces.append(None) or step(*a))
 
     finals = []
-    for limit in 10**6, 0:
+    for limit, count in (10**6, 1), (10**6, 3), (0, 3):
         monkeypatch.setattr(devices, "resident_bytes", lambda limit=limit: limit)
         batches = feed.choose(data.train, 10, 0)
-        advance, inputs = model.compile_step(batches), batches.inputs(0)
-        state, _ = advance(devices.replicate(model.init(data.train)), batches.shared, next(inputs))
-        donated = state
+        advance = model.compile_steps(batches, count)
+        state = devices.replicate(model.init(data.train))
+        donated, _ = state, _ = advance(state, batches.shared, batches.inputs(range(count)))
         with jax.transfer_guard("disallow"):
-            for _ in range(9):
-                state, _ = jax.block_until_ready(advance(state, batches.shared, next(inputs)))
+            for first in range(count, 9, count):
+                own = batches.inputs(range(first, first + count))
+                state, _ = jax.block_until_ready(advance(state, batches.shared, own))
         assert all(leaf.is_deleted() for leaf in jax.tree.leaves(donated))
         assert (batches.shared is None) == (limit == 0)
         finals.append(state.classifier.params)
-    assert len(traces) == 2
-    tiny.assert_close(*finals, 1e-5)
+    assert len(traces) == 3
+    for final in finals[1:]:
+        tiny.assert_close(final, finals[0], 1e-4)
+
+
+def test_several_steps_in_a_dispatch_keep_the_intervals(stripes, tmp_path, monkeypatch):
+    settings = {"steps": 8, "log_every": 4, "eval_every": 8, "checkpoint_every": 8}
+    running.train("small_plain", stripes, tmp_path / "single", **settings)
+    monkeypatch.setattr(devices, "steps_per_dispatch", lambda: 3)
+    running.train("small_plain", stripes, tmp_path / "several", **settings)
+    single, several = (
+        {line["step"]: line["classifier_loss"] for line in running.logged(tmp_path / name)}
+        for name in ("single", "several")
+    )
+    assert list(several) == [4, 8]
+    assert several == pytest.approx(single, rel=1e-3)
