@@ -1,18 +1,24 @@
-"""Keras-style .npz files, and folders of IDX files."""
+"""NumPy's .npz and .npy files, and IDX files."""
 
+import contextlib
 import gzip
+import math
 import re
 import struct
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from launch.console import UserError, notice
-from launch.data.arrays import Raw, Source, as_text
+from launch.data import limits
+from launch.data.arrays import Raw, Source, split_called
+from launch.data.labels import as_text
 
 _UNREADABLE = (OSError, EOFError, ValueError, struct.error, zipfile.BadZipFile, zlib.error)
+_PARTS = {"x": "x", "images": "x", "y": "y", "labels": "y"}
 _IDX_NAME = re.compile(
     r"(?!\.).*?(?P<split>train|t10k|test)[-_.](?P<part>images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?",
     re.IGNORECASE,
@@ -20,16 +26,49 @@ _IDX_NAME = re.compile(
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 
 
+@contextlib.contextmanager
+def _reading(path: Path, suffix: str) -> Iterator[None]:
+    try:
+        yield
+    except _UNREADABLE as error:
+        hint = " Save plain arrays of numbers or strings." if "bject" in str(error) else ""
+        raise UserError(f"{path} is not a readable {suffix} file: {error}.{hint}") from None
+
+
+def _usual_name(key: str) -> str:
+    """x_val for X_valid or val_images, and x_train for a bare x."""
+    words = key.lower().split("_")
+    parts = [_PARTS[word] for word in words if word in _PARTS]
+    splits = [split_called(word) for word in words if word not in _PARTS] or ["train"]
+    return (
+        f"{parts[0]}_{splits[0]}" if len(parts) == len(splits) == 1 and splits[0] else key.lower()
+    )
+
+
+@contextlib.contextmanager
+def _archive(path: Path) -> Iterator[tuple[np.lib.npyio.NpzFile, dict[str, str]]]:
+    """An open .npz file, and its keys by their usual names."""
+    with (
+        _reading(path, ".npz"),
+        path.open("rb") as file,
+        np.lib.npyio.NpzFile(file, allow_pickle=False) as archive,
+    ):
+        assert archive.zip is not None
+        if not all(name.endswith(".npy") for name in archive.zip.namelist()):
+            raise UserError(f"{path} is an archive of other files than arrays. Unpack it first.")
+        limits.check_saved(sum(entry.file_size for entry in archive.zip.infolist()), path)
+        keys: dict[str, str] = {}
+        for key in archive.files:
+            if (first := keys.setdefault(_usual_name(key), key)) != key:
+                raise UserError(f"{path} has both {first} and {key}, which mean the same.")
+        yield archive, keys
+
+
 def read_npz(path: Path) -> Source:
     """`x_train` and `y_train`, likewise for `val` and `test`, and optionally `class_names`."""
     wanted = {f"{part}_{split}" for part in "xy" for split in ("train", "val", "test")}
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            keys = {re.sub("valid(ation)?$", "val", key.lower()): key for key in archive.files}
-            arrays = {name: archive[keys[name]] for name in keys.keys() & {*wanted, "class_names"}}
-    except _UNREADABLE as error:
-        hint = " Save plain arrays of numbers or strings." if "pickle" in str(error) else ""
-        raise UserError(f"{path} is not a readable .npz file: {error}.{hint}") from None
+    with _archive(path) as (archive, keys):
+        arrays = {name: archive[keys[name]] for name in keys.keys() & {*wanted, "class_names"}}
     splits = {}
     for split in "train", "val", "test":
         images, labels = arrays.get(f"x_{split}"), arrays.get(f"y_{split}")
@@ -43,40 +82,64 @@ def read_npz(path: Path) -> Source:
     if unused := [key for name, key in keys.items() if name not in arrays]:
         notice(f"Not using {', '.join(unused)} of {path}. A split's arrays are x_NAME and y_NAME.")
     names = arrays.get("class_names")
-    return Source(splits, None if names is None else as_text(names).ravel().tolist())
+    return Source(splits, None if names is None else as_text(names).tolist())
 
 
-def _read_idx(path: Path) -> np.ndarray:
+def read_npz_images(path: Path) -> np.ndarray:
+    """`x_test`, or else the only images."""
+    with _archive(path) as (archive, keys):
+        names = [name for name in keys if name.startswith("x_")] or list(keys)
+        if "x_test" not in names and len(names) != 1:
+            found = ", ".join(keys.values()) or "nothing"
+            raise UserError(f"{path}: expected x_test or one array of images, found {found}.")
+        key = keys["x_test" if "x_test" in names else names[0]]
+        if len(names) > 1:
+            notice(f"Using {key} of {path}.")
+        return archive[key]
+
+
+def read_npy(path: Path) -> np.ndarray:
+    with _reading(path, ".npy"):
+        return np.lib.format.open_memmap(path, mode="r")
+
+
+def is_idx_name(name: str) -> bool:
+    return re.search(r"idx\d[-_.]ubyte(\.gz)?$|\.idx$", name, re.IGNORECASE) is not None
+
+
+def read_idx(path: Path) -> np.ndarray:
     try:
-        content = path.read_bytes()
-        if path.suffix.lower() == ".gz":
-            content = gzip.decompress(content)
-        zero, code, rank = struct.unpack_from(">HBB", content)
-        if zero or code not in _IDX_TYPES:
-            raise ValueError("it has no IDX header (a compressed file's name must end in .gz)")
-        shape = struct.unpack_from(f">{rank}I", content, 4)
-        return np.frombuffer(content, _IDX_TYPES[code], offset=4 + 4 * rank).reshape(shape)
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            zero, code, rank = struct.unpack(">HBB", file.read(4))
+            if zero or code not in _IDX_TYPES:
+                raise ValueError("it has no IDX header (a compressed file's name must end in .gz)")
+            shape = struct.unpack(f">{rank}I", file.read(4 * rank))
+            size = math.prod(shape) * np.dtype(_IDX_TYPES[code]).itemsize
+            limits.check_saved(size, path)
+            return np.frombuffer(file.read(size + 1), _IDX_TYPES[code]).reshape(shape)
     except _UNREADABLE as error:
         raise UserError(f"{path} is damaged, cut short or not an IDX file: {error}.") from None
 
 
-def read_idx_folder(folder: Path) -> Source:
-    """Files named like MNIST's, such as train-images-idx3-ubyte, compressed or not."""
+def find_idx(folder: Path) -> dict[tuple[str, str], Path]:
+    """Files named like MNIST's, such as train-images-idx3-ubyte.gz, by their split and part."""
     found: dict[tuple[str, str], Path] = {}
     # Also a level down: torchvision keeps the files in raw/, and Kaggle each in its own folder.
-    for path in sorted([*folder.glob("*"), *folder.glob("*/*")]):
+    for path in sorted([*folder.glob("*[bB][yY][tT][eE]*"), *folder.glob("*/*[bB][yY][tT][eE]*")]):
         if path.is_file() and (match := _IDX_NAME.fullmatch(path.name)):
             split = "train" if match["split"].lower() == "train" else "test"
             first = found.setdefault((split, match["part"].lower()), path)
-            if first != path and not np.array_equal(_read_idx(first), _read_idx(path)):
+            if first != path and not np.array_equal(read_idx(first), read_idx(path)):
                 raise UserError(f"{first} and {path} differ, and both claim the {split} split.")
-    if not found:
-        raise UserError(f"{folder} holds no IDX files, such as train-images-idx3-ubyte.gz.")
+    return found
+
+
+def read_idx_folder(folder: Path, found: dict[tuple[str, str], Path]) -> Source:
     splits = {}
     for split in sorted({split for split, _ in found}):
         for part in "images", "labels":
             if (split, part) not in found:
                 raise UserError(f"{folder} lacks the IDX file of the {split} {part}.")
         images, labels = found[split, "images"], found[split, "labels"]
-        splits[split] = Raw(_read_idx(images), _read_idx(labels), str(images))
+        splits[split] = Raw(read_idx(images), read_idx(labels), str(images))
     return Source(splits)

@@ -1,15 +1,20 @@
 """A run's training, validation and test images. They depend on neither the seed nor the method."""
 
 import hashlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Int, UInt8
 
 from launch.configs import Config
 from launch.console import UserError, notice
-from launch.data import arrays, sources
-from launch.data.arrays import PixelRange, Raw, Source, Split
+from launch.data import arrays, labels, limits, sources
+from launch.data.arrays import Images, Source, Split
+from launch.data.intensities import PixelRange
+from launch.data.preparation import Survey
+
+Rows = Int[np.ndarray, " N"]
 
 _HELD_OUT_SHARE = 0.2
 _MOST_VALIDATION_IMAGES = 2000
@@ -18,7 +23,8 @@ _MOST_VALIDATION_IMAGES = 2000
 class Description(NamedTuple):
     """What a workdir keeps of its data: enough to build the models, and to read more alike.
 
-    `class_labels` are the classes' labels as the source saved them.
+    `class_labels` are the classes' labels as the source saved them, and `pixel_range` is the
+    black and white of arrays and of files with more than 8 bits.
     """
 
     class_names: tuple[str, ...]
@@ -34,9 +40,11 @@ class Dataset(NamedTuple):
     val: Split
     test: Split
     description: Description
+    test_ids: Sequence[str]
+    """The file name of each test image, or else its row number in the source."""
 
 
-def _stratified_order(labels: Int[np.ndarray, " N"]) -> Int[np.ndarray, " N"]:
+def _stratified_order(labels: Int[np.ndarray, " N"]) -> Rows:
     """An order whose every prefix has the classes in proportion, after one image of each."""
     # RandomState, because NumPy promises never to change its streams.
     shuffled = np.random.RandomState(0).permutation(len(labels))
@@ -47,112 +55,105 @@ def _stratified_order(labels: Int[np.ndarray, " N"]) -> Int[np.ndarray, " N"]:
     return by_class[np.argsort(position, kind="stable")]
 
 
-def _divide(split: Split, size: int) -> tuple[Split, Split]:
-    """A stratified `size` images, and the rest, each in the source's order."""
-    order = _stratified_order(split.labels)
-    return split.take(np.sort(order[:size])), split.take(np.sort(order[size:]))
+def _divide(split: Split, rows: Rows, size: int) -> tuple[Rows, Rows]:
+    """A stratified `size` of the rows, and the rest, each in the source's order."""
+    order = _stratified_order(split.labels[rows])
+    return rows[np.sort(order[:size])], rows[np.sort(order[size:])]
 
 
-def _hold_out(train: Split, size: int, name: str) -> tuple[Split, Split]:
-    """What remains, with every class, and `size` images held out."""
-    spare = len(train.labels) - len(np.unique(train.labels))
+def _hold_out(split: Split, rows: Rows, size: int, name: str) -> tuple[Rows, Rows]:
+    """What remains, with every class, and `size` rows held out."""
+    spare = len(rows) - len(np.unique(split.labels[rows]))
     if size > spare:
         raise UserError(f"config.{name} is {size}, but only {spare} images can be spared.")
-    return _divide(train, len(train.labels) - size)
+    return _divide(split, rows, len(rows) - size)
 
 
-def _subset(split: Split, size: int, name: str) -> Split:
-    if size > len(split.labels):
-        raise UserError(f"config.{name} is {size}, but there are only {len(split.labels)} images.")
-    return _divide(split, size)[0] if size else split
+def _subset(split: Split, rows: Rows, size: int, name: str) -> Rows:
+    if size > len(rows):
+        raise UserError(f"config.{name} is {size}, but there are only {len(rows)} images.")
+    return _divide(split, rows, size)[0] if size else rows
 
 
-def _prepare(raw: Raw, source: Source, like: Description, side: int) -> Split:
-    """One split, with the training images' classes, pixel range and shape."""
-    images = arrays.checked_images(raw)
-    found = arrays.find_classes(raw, source.class_names)
-    # Names decide where both sides have them; a bare number means what it meant in training.
-    by_number = raw.labels.dtype.kind not in "SU" and (
-        source.class_names is None or like.class_names == like.class_labels
-    )
-    given, known = found.names, like.class_names
-    if by_number and not (source.class_names and set(given) <= set(known)):
-        given, known = found.labels, like.class_labels
-    if unknown := [name for name in given if name not in known]:
-        raise UserError(f"{raw.where} has the class {unknown[0]!r}, which has no training image.")
-    labels = np.array([known.index(name) for name in given], np.int32)[found.of_image]
-
-    pixel_range = arrays.pixel_range_like(images, like.pixel_range, raw.where)
-    images = arrays.resize(arrays.to_bytes(images, pixel_range), side)
-    if images.shape[1:] != like.image_shape:
-        raise UserError(
-            f"{raw.where}: expected images of shape {like.image_shape}, like the training images, "
-            f"given {images.shape[1:]}."
-        )
-    return Split(images, labels)
-
-
-def _describe(source: Source, side: int) -> Description:
-    """What the whole training split says, before any image is set aside."""
+def _training_classes(source: Source, config: Config) -> labels.Classes:
     raw = source.splits["train"]
-    images = arrays.checked_images(raw)
-    black, white = pixel_range = arrays.fit_pixel_range(images)
-    if pixel_range not in arrays.USUAL_RANGES:
-        notice(f"Pixels from {black:g} to {white:g} are scaled to 256 levels.")
-    classes = arrays.find_classes(raw, source.class_names)
-    if len(classes.names) < 2:
+    classes = labels.find_classes(raw, source.class_names)
+    count = len(classes.names)
+    if count < 2:
         raise UserError(f"{raw.where} has the single class {classes.names[0]!r}; two are needed.")
-    _, height, width, channels = images.shape
-    shape = (side or height, side or width, channels)
-    return Description(classes.names, classes.labels, (), shape, pixel_range, "")
+    if count == len(raw.images) and "test" not in source.splits:
+        raise UserError(f"{raw.where} has one image of each class, which leaves none to test on.")
+    if 0 < config.train_size < count:
+        raise UserError(
+            f"config.train_size is {config.train_size}, fewer than the {count} classes."
+        )
+    return classes
+
+
+def _prepare(source: Source, config: Config) -> tuple[dict[str, Split], Description]:
+    """Every split, in the form of the whole training split. Cheap checks come before decoding."""
+    if "train" not in source.splits:
+        raise UserError(f"{config.data} has no training split.")
+    surveys = {name: Survey(raw.images, raw.where) for name, raw in source.splits.items()}
+    classes = _training_classes(source, config)
+    numbers = {
+        name: labels.numbered_like(raw, source.class_names, classes.names, classes.labels)
+        for name, raw in source.splits.items()
+    }
+    shape = surveys["train"].shape(config.image_size, config.max_image_size)
+    limits.check_prepared(sum(map(len, numbers.values())), shape, config.data)
+    resizings = filter(None, (survey.resizing(shape) for survey in surveys.values()))
+    if not config.image_size and (resizing := next(resizings, None)):
+        notice(f"{resizing} config.image_size and config.max_image_size choose the size.")
+
+    train, pixel_range = surveys.pop("train").fit(shape)
+    shape = *shape[:2], train.shape[3]
+    images = {name: survey.like(shape, pixel_range) for name, survey in surveys.items()}
+    splits = {
+        name: Split(part, numbers[name]) for name, part in (images | {"train": train}).items()
+    }
+    return splits, Description(classes.names, classes.labels, (), shape, pixel_range, "")
 
 
 def load(config: Config) -> Dataset:
     """Read `config.data`. Validation images are set aside before `train_size` are chosen."""
     source = sources.read(config.data)
-    if "train" not in source.splits:
-        raise UserError(f"{config.data} has no training split.")
-    like = _describe(source, config.image_size)
-    num_classes = len(like.class_names)
-    if 0 < config.train_size < num_classes:
-        raise UserError(
-            f"config.train_size is {config.train_size}, fewer than the {num_classes} classes."
-        )
-    splits = {
-        name: _prepare(raw, source, like, config.image_size) for name, raw in source.splits.items()
-    }
-    train = splits["train"]
+    splits, like = _prepare(source, config)
+    ids = arrays.ids_of(source.splits.get("test", source.splits["train"]).images)
+    del source
+    whole = splits["train"]
+    rows = {name: np.arange(len(split.labels)) for name, split in splits.items()}
 
     def spare() -> int:
-        return max(len(train.labels) - max(config.train_size, num_classes), 0)
+        return max(len(rows["train"]) - max(config.train_size, len(like.class_names)), 0)
 
-    if "test" in splits:
-        test = splits["test"]
-    else:
-        size = max(min(round(_HELD_OUT_SHARE * len(train.labels)), spare()), 1)
-        train, test = _hold_out(train, size, "test_size")
+    if "test" not in splits:
+        size = max(min(round(_HELD_OUT_SHARE * len(rows["train"])), spare()), 1)
+        splits["test"] = whole
+        rows["train"], rows["test"] = _hold_out(whole, rows["train"], size, "test_size")
         notice(f"{config.data} has no test split: {size} training images are held out as one.")
 
     if "val" in splits and config.val_size != 0:
-        val = _subset(splits["val"], max(config.val_size, 0), "val_size")
+        rows["val"] = _subset(splits["val"], rows["val"], max(config.val_size, 0), "val_size")
     else:
         size = config.val_size
         if size == -1:
-            size = min(len(train.labels) // 10, _MOST_VALIDATION_IMAGES, spare())
+            size = min(len(rows["train"]) // 10, _MOST_VALIDATION_IMAGES, spare())
             if size == 0:
                 notice("Warning: no image is left for validation, so there are no val_ scores.")
-        train, val = _hold_out(train, size, "val_size")
+        splits["val"] = whole
+        rows["train"], rows["val"] = _hold_out(whole, rows["train"], size, "val_size")
 
-    train = _subset(train, config.train_size, "train_size")
-    test = _subset(test, config.test_size, "test_size")
+    rows["train"] = _subset(whole, rows["train"], config.train_size, "train_size")
+    rows["test"] = _subset(splits["test"], rows["test"], config.test_size, "test_size")
+    train, val, test = (splits[name].take(rows[name]) for name in ("train", "val", "test"))
     digest = hashlib.sha256()
     for array in (*train, *val, *test):
         digest.update(repr(array.shape).encode())
         digest.update(np.ascontiguousarray(array).reshape(-1).data)
     counts = tuple(np.bincount(train.labels).tolist())
-    return Dataset(
-        train, val, test, like._replace(class_counts=counts, fingerprint=digest.hexdigest())
-    )
+    description = like._replace(class_counts=counts, fingerprint=digest.hexdigest())
+    return Dataset(train, val, test, description, [ids[row] for row in rows["test"]])
 
 
 def reload(config: Config, expected: Description) -> Dataset:
@@ -166,8 +167,32 @@ def reload(config: Config, expected: Description) -> Dataset:
     return data
 
 
-def load_like(source_name: str, split_name: str, like: Description, image_size: int) -> Split:
-    """A split of another source, prepared as a run's own data was. A lone split serves any name."""
+def _prepared_like(images: Images, like: Description, where: str) -> UInt8[np.ndarray, "N H W C"]:
+    survey = Survey(images, where)
+    if resizing := survey.resizing(like.image_shape):
+        notice(resizing)
+    return survey.like(like.image_shape, like.pixel_range)
+
+
+def prepare_like(images: np.ndarray, like: Description) -> UInt8[np.ndarray, "N H W C"]:
+    """Images [N, H, W] or [N, H, W, C] in memory, prepared as a run's own data was."""
+    return _prepared_like(np.asarray(images), like, "The array")
+
+
+def load_unlabelled(
+    source: str, like: Description
+) -> tuple[list[str], UInt8[np.ndarray, "N H W C"]]:
+    """The ids and images of a source, in its order, prepared as a run's own data was."""
+    images = sources.read_unlabelled(source)
+    prepared = _prepared_like(images, like, source)
+    return arrays.ids_of(images), prepared
+
+
+def load_like(source_name: str, split_name: str, like: Description, image_size: int = 0) -> Split:
+    """A split of another source, prepared as a run's own data was. A lone split serves any name.
+
+    `like` has the size, so `image_size` is not needed.
+    """
     source = sources.read(source_name)
     if len(source.splits) == 1:
         (split_name,) = source.splits
@@ -175,4 +200,8 @@ def load_like(source_name: str, split_name: str, like: Description, image_size: 
         raise UserError(
             f"{source_name} has no {split_name} split, only {', '.join(source.splits)}."
         )
-    return _prepare(source.splits[split_name], source, like, image_size)
+    raw = source.splits[split_name]
+    images = _prepared_like(raw.images, like, raw.where)
+    return Split(
+        images, labels.numbered_like(raw, source.class_names, like.class_names, like.class_labels)
+    )

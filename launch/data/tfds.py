@@ -14,6 +14,8 @@ from filelock import FileLock
 
 from launch.command import suggestion
 from launch.console import UserError, notice
+from launch.data import array_files
+from launch.data.arrays import Images, Source
 from launch.storage import cache_dir, replacing
 
 _PATIENCE_SECONDS = 8
@@ -21,6 +23,14 @@ _LOCAL_DATA = (
     "To work offline, give local data: --config.data=FILE.npz (with x_train, y_train, x_test and "
     "y_test), or a folder of IDX files, such as ./mnist."
 )
+
+
+def read(name: str) -> Source:
+    return array_files.read_npz(cached_npz(name))
+
+
+def read_unlabelled(name: str) -> Images:
+    return array_files.read_npz_images(cached_npz(name))
 
 
 def cached_npz(name: str) -> Path:

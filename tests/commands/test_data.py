@@ -102,7 +102,7 @@ def with_nan():
         ({"x_train": with_nan()}, "train split: image 17 has a NaN"),
         ({"x_train": np.zeros((60, 3, 8, 8), np.uint8)}, "channels-first"),
         ({"x_train": np.zeros((60, 64), np.uint8)}, r"given \(60, 64\)"),
-        ({"x_test": np.zeros((21, 9, 9), np.uint8)}, r"\(8, 8, 1\).*given \(9, 9, 1\)"),
+        ({"x_test": np.zeros((21, 8, 8, 2), np.uint8)}, "1 channels.*given 2"),
         ({"x_test": CLEAN["x_test"] * 100.0}, "unlike the training images"),
         ({"x_train": CLEAN["x_train"] * 257.0}, "unlike the training images"),
         ({"y_train": np.array(["a", "b", "c"])[CLEAN["y_train"]]}, "class '0', which has no"),

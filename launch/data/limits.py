@@ -1,0 +1,56 @@
+"""How much data a run takes. Each check comes before the memory is asked for."""
+
+import math
+from pathlib import Path
+
+import psutil
+
+from launch.console import UserError
+
+MOST_IMAGES = 2_000_000
+MOST_CLASSES = 10_000
+LONGEST_SIDE = 1024
+"""Of an image as a model sees it."""
+
+_CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
+
+
+def host_memory() -> int:
+    """The bytes of this machine, or of the container that the command runs in."""
+    stated = [path.read_text().strip() for path in map(Path, _CONTAINER_LIMITS) if path.is_file()]
+    return min([psutil.virtual_memory().total, *(int(text) for text in stated if text.isdigit())])
+
+
+def gigabytes(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB"
+
+
+def check_count(count: int, where: object) -> None:
+    if count > MOST_IMAGES:
+        raise UserError(f"{where} has more than {MOST_IMAGES:,} images, which is the limit.")
+
+
+def check_saved(size: int, where: object) -> None:
+    """Arrays are read whole."""
+    if size > (limit := host_memory() // 2):
+        raise UserError(
+            f"{where} holds {gigabytes(size)} of arrays, and the limit is half of the memory, "
+            f"{gigabytes(limit)}. Save them smaller or as uint8, or as a folder of image files."
+        )
+
+
+def check_prepared(count: int, shape: tuple[int, int, int], where: str) -> None:
+    """Prepared images are held twice while they are divided into splits."""
+    check_count(count, where)
+    size, limit = count * math.prod(shape), host_memory() // 3
+    if max(shape[:2]) > LONGEST_SIDE:
+        cause = f"images of {shape[0]}x{shape[1]} are over the limit of {LONGEST_SIDE} a side"
+    elif size > limit:
+        cause = (
+            f"{count:,} images of {shape[0]}x{shape[1]} take {gigabytes(size)}, and the limit is "
+            f"a third of the memory, {gigabytes(limit)}"
+        )
+    else:
+        return
+    side = min(math.isqrt(limit // (count * shape[2])), 64)
+    raise UserError(f"{where}: {cause}. Give fewer, or train with --config.image_size={side}.")
