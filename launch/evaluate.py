@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from launch import command, results
+from launch import command, results, validation
 from launch.console import UserError
 from launch.data import splits
 from launch.workdir import Workdir
@@ -21,16 +21,24 @@ def main(arguments: Sequence[str]) -> None:
     split = flags.DEFINE_enum("split", "test", ["test", "val", "train"], "What to score.", values)
     command.parse(values, arguments, __doc__)
 
-    model, checkpoint = Workdir(folder.value).load()
+    workdir = Workdir(folder.value)
+    model, checkpoint = workdir.load()
+    validated = validation.saved(model, checkpoint.state, workdir)
     if other.value is None:
         own = splits.reload(model.config, model.data)
         scored, train = getattr(own, split.value), own.train
+        if validated.val_error is None and len(own.val.labels):
+            # An unfinished run stays uncalibrated, as it is for `launch.predict`.
+            measured = validation.measure(model, checkpoint.state, own.val)
+            validated = measured._replace(temperature=None)
     else:
         scored = splits.load_like(other.value, split.value, model.data, model.config.image_size)
         train = None
     if len(scored.labels) == 0:
         raise UserError(f"The run has no {split.value} images.")
-    print(json.dumps(results.result(model, checkpoint, scored, train), indent=2))
+    log_probs = model.log_probs(checkpoint.state, scored)
+    figures = results.result(model, checkpoint, validated, log_probs, scored.labels, train)
+    print(json.dumps(figures, indent=2))
 
 
 if __name__ == "__main__":

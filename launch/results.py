@@ -1,26 +1,42 @@
-"""The object in result.json, which `launch.evaluate` prints too."""
+"""The object in result.json, which `launch.evaluate` prints too, and the end of a run."""
 
 from typing import Any
 
-from launch import devices
+import numpy as np
+from jaxtyping import Float, Int
+
+from bda_jax import metrics
+from launch import devices, validation
 from launch.checkpoints import Checkpoint
 from launch.configs import GPConfig
 from launch.data.arrays import Split
 from launch.data.splits import Dataset
 from launch.model import Model
+from launch.validation import Validation
 from launch.workdir import Workdir, write_json
 
 
 def result(
-    model: Model, checkpoint: Checkpoint, scored: Split, train: Split | None
+    model: Model,
+    checkpoint: Checkpoint,
+    validated: Validation,
+    log_probs: Float[np.ndarray, "N K"],
+    labels: Int[np.ndarray, " N"],
+    train: Split | None,
 ) -> dict[str, Any]:
-    """Scores over every image of `scored`, and a GP's negative ELBO if `train` is at hand."""
+    """Scores of the model's own `log_probs`, and a GP's negative ELBO if `train` is at hand."""
     figures = {
         "step": int(checkpoint.state.step),
-        "num_examples": len(scored.labels),
-        **model.scores(checkpoint.state, scored),
+        "num_examples": len(labels),
+        **metrics.classification_scores(validated.calibrated(log_probs), labels),
         "train_seconds": checkpoint.train_seconds,
+        "val_error": validated.val_error,
+        "val_nlpd": validated.val_nlpd,
     }
+    if validated.temperature is not None:
+        before = metrics.classification_scores(log_probs, labels)
+        figures["temperature"] = validated.temperature
+        figures |= {f"{name}_uncalibrated": before[name] for name in before if name != "error"}
     if isinstance(model.config, GPConfig) and train is not None:
         figures["neg_elbo"] = model.objective(checkpoint.state, train)
     return figures
@@ -29,8 +45,18 @@ def result(
 def conclude(
     model: Model, checkpoint: Checkpoint, data: Dataset, workdir: Workdir
 ) -> dict[str, Any]:
-    """Write what a finished run leaves beside its checkpoints, and return its result."""
-    figures = result(model, checkpoint, data.test, data.train)
+    """Write what a finished run leaves beside its checkpoints, and return its result.
+
+    Every process of a run must call it, since the model's functions use all their devices.
+    """
+    validated = validation.measure(model, checkpoint.state, data.val)
+    log_probs = model.log_probs(checkpoint.state, data.test)
+    figures = result(model, checkpoint, validated, log_probs, data.test.labels, data.train)
     if devices.is_writer():
         write_json(workdir.result_file, figures)
+
+    # Matplotlib is slow to import, and nothing before this line needs it.
+    from launch.report import page
+
+    page.write(page.Run(model, checkpoint.state, data, workdir, figures, log_probs, validated))
     return figures

@@ -3,10 +3,12 @@
 from pathlib import Path
 
 import numpy as np
+from jaxtyping import Int
 from PIL import Image
 
 from bda_jax import TrainState
 from bda_jax.metrics import within_class_spread
+from launch import devices
 from launch.console import notice
 from launch.data.arrays import Split
 from launch.model import Model
@@ -30,14 +32,19 @@ def write_grid(samples: Split, path: Path) -> None:
         Image.fromarray(sheet if shown == 3 else sheet[..., 0]).save(file, "PNG")
 
 
+def rows_by_class(train: Split, num_classes: int, most: int) -> list[Int[np.ndarray, " _"]]:
+    """The rows of up to `most` images of each of the first classes, the same at every call."""
+    shuffled = np.random.RandomState(0).permutation(len(train.labels))
+    return [shuffled[train.labels[shuffled] == k][:most] for k in range(num_classes)]
+
+
 class SampleWatch:
     """Draws the same noise at every look, so that grids can be compared over a run."""
 
     def __init__(self, model: Model, train: Split, folder: Path) -> None:
         num_classes = min(model.task.num_classes, _MOST_CLASSES)
         per_class = 20 if num_classes <= 20 else 10
-        shuffled = np.random.RandomState(0).permutation(len(train.labels))
-        rows = [shuffled[train.labels[shuffled] == k][:per_class] for k in range(num_classes)]
+        rows = rows_by_class(train, num_classes, per_class)
         self._real_spread = within_class_spread(*train.take(np.concatenate(rows)))
         self._sources = train.take(np.concatenate([np.resize(row, per_class) for row in rows]))
         self._sample, self._folder = model.sampler(), folder
@@ -45,7 +52,8 @@ class SampleWatch:
     def look(self, state: TrainState, step: int) -> dict[str, float]:
         """Save a grid, and give the samples' within-class spread over the real images'."""
         samples = self._sample(state, self._sources)
-        write_grid(samples, self._folder / f"step_{step:06d}.png")
+        if devices.is_writer():
+            write_grid(samples, self._folder / f"step_{step:06d}.png")
         if self._real_spread == 0:
             return {}
         diversity = within_class_spread(*samples) / self._real_spread

@@ -1,3 +1,4 @@
+import csv
 import json
 import shutil
 import struct
@@ -8,7 +9,7 @@ import pytest
 from PIL import Image
 from tensorboardX.proto.event_pb2 import Event
 
-from launch import configs, devices, evaluate, sample
+from launch import configs, devices, evaluate, predict, predictor, sample
 from launch.console import UserError
 from launch.data import feed, splits
 from launch.data.arrays import Split
@@ -26,6 +27,14 @@ RESULT_KEYS = {
     "nlpd_misclassified",
     "ece",
     "train_seconds",
+    "val_error",
+    "val_nlpd",
+}
+CALIBRATION_KEYS = {
+    "temperature",
+    "nlpd_uncalibrated",
+    "nlpd_misclassified_uncalibrated",
+    "ece_uncalibrated",
 }
 TINY_GP = {"num_inducing": 8, "patch_size": 3, "hidden_maps": 2}
 
@@ -45,7 +54,7 @@ def evaluated(capsys, workdir, *arguments):
 
 def test_a_run_learns_and_writes_the_contracts_files(gmcem_run):
     result = json.loads((gmcem_run / "result.json").read_text())
-    assert result.keys() == RESULT_KEYS
+    assert result.keys() == RESULT_KEYS | CALIBRATION_KEYS
     assert (result["step"], result["num_examples"], result["error"]) == (30, 21, 0)
     saved = json.loads((gmcem_run / "config.json").read_text())
     assert saved["class_names"] == ["top", "middle", "bottom"]
@@ -71,9 +80,68 @@ def test_evaluate_prints_the_result(gmcem_run, stripes, capsys):
     result = json.loads((gmcem_run / "result.json").read_text())
     assert evaluated(capsys, gmcem_run) == result
     assert evaluated(capsys, gmcem_run, f"--data={stripes}") == result
-    assert evaluated(capsys, gmcem_run, "--split=val")["nlpd"] == pytest.approx(
-        running.logged(gmcem_run)[-1]["val_nlpd"]
-    )
+    val = evaluated(capsys, gmcem_run, "--split=val")
+    assert val["nlpd"] < val["nlpd_uncalibrated"] == result["val_nlpd"]
+    assert result["val_nlpd"] == pytest.approx(running.logged(gmcem_run)[-1]["val_nlpd"])
+
+
+def predicted(workdir, data, output):
+    predict.main([f"--workdir={workdir}", f"--data={data}", f"--output={output}"])
+    with output.open(newline="") as file:
+        header, *rows = csv.reader(file)
+    return header, rows, np.array([row[4:] for row in rows], float)
+
+
+def nlpd(probs, labels):
+    return -np.log(np.asarray(probs)[np.arange(len(labels)), labels]).mean()
+
+
+def test_predictions_are_the_calibrated_ones_that_were_scored(gmcem_run, tmp_path):
+    result, data = json.loads((gmcem_run / "result.json").read_text()), tiny.arrays()
+    (tmp_path / "new").mkdir()
+    for number, image in enumerate(data["x_test"]):
+        Image.fromarray(image).convert("RGB").save(tmp_path / "new" / f"{number:02d}.png")
+    header, rows, probs = predicted(gmcem_run, tmp_path / "new", tmp_path / "labels.csv")
+    assert header == ["id", "label", "confidence", "entropy", "p_top", "p_middle", "p_bottom"]
+    assert [row[:2] for row in rows[:2]] == [["00.png", "top"], ["01.png", "middle"]]
+    assert nlpd(probs, data["y_test"]) == pytest.approx(result["nlpd"], rel=1e-3)
+    assert result["nlpd"] != pytest.approx(result["nlpd_uncalibrated"], rel=1e-2)
+
+    classify = predictor.load(gmcem_run)
+    assert classify.class_names == ("top", "middle", "bottom")
+    ids, images = classify.read(tmp_path / "new")
+    assert ids == [row[0] for row in rows]
+    np.testing.assert_array_equal(classify.prepare(data["x_test"] / 255), images)
+    np.testing.assert_allclose(jax.jit(classify)(images), probs, atol=1e-5)
+    for unprepared in images / 255, images[0]:
+        with pytest.raises(ValueError, match=r"expected uint8 images \[N, 8, 8, 1\]"):
+            classify(unprepared)
+
+
+@pytest.mark.parametrize("left", ["another step's result", "no result"])
+def test_a_temperature_serves_only_its_own_step(gmcem_run, stripes, tmp_path, capsys, left):
+    workdir = shutil.copytree(gmcem_run, tmp_path / "run")
+    if left == "no result":
+        (workdir / "result.json").unlink()
+    else:
+        shutil.rmtree(workdir / "checkpoints" / "30")
+    result = evaluated(capsys, workdir)
+    assert result.keys() == RESULT_KEYS
+    (line,) = (line for line in running.logged(workdir) if line["step"] == result["step"])
+    assert result["val_nlpd"] == pytest.approx(line["val_nlpd"])
+
+    np.savez(tmp_path / "new.npz", x_test=tiny.arrays()["x_test"])
+    *_, probs = predicted(workdir, tmp_path / "new.npz", tmp_path / "labels.csv")
+    assert nlpd(probs, tiny.arrays()["y_test"]) == pytest.approx(result["nlpd"], rel=1e-3)
+    assert f"no temperature for step {result['step']}" in capsys.readouterr().err
+    assert predictor.load(workdir).temperature is None
+
+
+def test_a_run_with_a_generator_reports_it(gmcem_run):
+    page = (gmcem_run / "report.html").read_text()
+    assert page.count('alt="real"') == page.count('alt="generated"') == 3 * 8
+    assert "generator_loss" in page
+    assert not (gmcem_run / "learned_ranges.json").exists()
 
 
 def test_every_test_image_counts_once(gmcem_run, tmp_path, capsys):
@@ -112,20 +180,23 @@ def test_a_collapsed_generator_is_reported(gmcem_run, stripes, tmp_path, capsys,
 
 
 @pytest.mark.parametrize(
-    ("config", "settings"),
+    ("config", "settings", "further_keys"),
     [
-        ("small_pmda", {"synthetic_ratio": 4}),
-        ("small_acgan", {}),
-        ("small_cnn", {"dropout_samples": 3}),
-        ("small_convgp", TINY_GP),
-        ("small_gmcem_tick", TINY_GP),
+        ("small_pmda", {"synthetic_ratio": 4}, CALIBRATION_KEYS),
+        ("small_acgan", {}, CALIBRATION_KEYS),
+        ("small_cnn", {"dropout_samples": 3}, set()),
+        ("small_convgp", TINY_GP, {"neg_elbo"}),
+        ("small_gmcem_tick", TINY_GP, {"neg_elbo"}),
     ],
 )
-def test_other_methods_learn_through_the_same_loop(config, settings, stripes, tmp_path):
+def test_other_methods_learn_through_the_same_loop(
+    config, settings, further_keys, stripes, tmp_path
+):
     intervals = {"eval_every": 40, "checkpoint_every": 40}
     result = running.train(config, stripes, tmp_path, steps=40, **intervals, **settings)
     assert result["error"] < 0.1
-    assert result.keys() - RESULT_KEYS == ({"neg_elbo"} if "num_inducing" in settings else set())
+    assert result.keys() - RESULT_KEYS == further_keys
+    assert ("Patch weights" in (tmp_path / "report.html").read_text()) == ("neg_elbo" in result)
 
 
 def test_a_deep_gp_starts_warm_and_loads_in_a_new_process(stripes, tmp_path):
@@ -142,6 +213,13 @@ def test_a_deep_gp_starts_warm_and_loads_in_a_new_process(stripes, tmp_path):
     loaded = json.loads(output)
     assert loaded.pop("nlpd_misclassified") is deep.pop("nlpd_misclassified") is None
     assert loaded == pytest.approx(deep, rel=1e-3)
+    classify, data = predictor.load(tmp_path / "deep"), tiny.arrays()
+    probs = classify(classify.prepare(data["x_test"]))
+    assert nlpd(probs, data["y_test"]) == pytest.approx(deep["nlpd"], rel=1e-3)
+    page = (tmp_path / "deep" / "report.html").read_text()
+    assert page.count('alt="Inducing patches"') == 2
+    kernel = running.saved_state(tmp_path / "deep").classifier.params.layers[-1].kernel
+    assert f"lengthscale is <b>{kernel.location.lengthscale:.3g}</b>" in page
     with pytest.raises(UserError, match="no generator"):
         sample.main([f"--workdir={tmp_path / 'deep'}", f"--output={tmp_path / 'samples.npz'}"])
 

@@ -1,7 +1,14 @@
 import numpy as np
 import pytest
 
-from bda_jax import metrics
+from bda_jax import diagnostics, metrics
+
+
+def calibrated_predictions(count, seed=0):
+    """Log probabilities of five classes, and labels drawn from them."""
+    random = np.random.default_rng(seed)
+    log_probs = metrics.apply_temperature(2 * random.normal(size=(count, 5)), 1)
+    return log_probs, (log_probs + random.gumbel(size=log_probs.shape)).argmax(axis=1)
 
 
 def test_scores_worked_by_hand():
@@ -34,3 +41,71 @@ def test_spread_ignores_differences_between_classes():
     assert metrics.within_class_spread(images, labels) == 0
     images[1] = 12
     assert metrics.within_class_spread(images, labels) == pytest.approx(np.sqrt(2) / 2)
+
+
+def test_a_temperature_of_two_takes_square_roots():
+    tempered = metrics.apply_temperature(np.array([[np.log(0.9), np.log(0.1)], [0, -5000]]), 2)
+    np.testing.assert_allclose(tempered, [np.log([0.75, 0.25]), [0, -2500]])
+    for temperature in 0, -1, np.inf, np.nan:
+        with pytest.raises(ValueError, match="positive, finite temperature"):
+            metrics.apply_temperature(tempered, temperature)
+
+
+@pytest.mark.parametrize("factor", [0.3, 1, 4, 40])
+def test_the_fitted_temperature_undoes_a_scaling(factor):
+    log_probs, labels = calibrated_predictions(5000)
+    assert metrics.fit_temperature(factor * log_probs, labels) == pytest.approx(factor, rel=0.06)
+
+
+@pytest.mark.parametrize("count", [1, 30])
+@pytest.mark.parametrize("margin", [0.1, 2, 8, 500, np.inf])
+def test_few_images_without_a_mistake_do_not_make_the_model_certain(count, margin):
+    log_probs = np.tile([0, -margin, -margin], (count, 1))
+    temperature = metrics.fit_temperature(log_probs, np.zeros(count, int))
+    if margin < 8:
+        confidence = np.exp(metrics.apply_temperature(log_probs, temperature)[0, 0])
+        assert temperature < 1
+        assert confidence < (count + 1) / (count + 2)  # Laplace's rule of succession.
+    else:
+        assert temperature == pytest.approx(1, abs=0.05)
+
+
+def test_few_images_with_confident_mistakes_raise_the_temperature():
+    """A tenth of them are wrong, which a margin of log 9 would say."""
+    log_probs, labels = np.tile([0.0, -10.0], (30, 1)), np.arange(30) // 27
+    assert 2.5 < metrics.fit_temperature(log_probs, labels) < 10 / np.log(9)
+
+
+def test_a_proportion_has_wilsons_interval():
+    assert diagnostics.proportion(5, 10) == pytest.approx((0.5, 0.2366, 0.7634), abs=1e-4)
+    assert diagnostics.proportion(0, 30) == pytest.approx((0, 0, 3.8415 / 33.8415), abs=1e-4)
+
+
+def test_recall_and_balanced_error_leave_out_a_class_without_images():
+    labels, predicted = np.array([0] * 8 + [1] * 2), np.array([0] * 8 + [1, 2])
+    counts = diagnostics.confusion(np.eye(3)[predicted], labels)
+    assert counts.tolist() == [[8, 0, 0], [0, 1, 1], [0, 0, 0]]
+    assert [recall and recall.value for recall in diagnostics.recalls(counts)] == [1, 0.5, None]
+    assert diagnostics.balanced_error(counts).value == 0.25
+
+
+def test_estimates_and_reliability_bins_agree_with_the_scores():
+    log_probs, labels = calibrated_predictions(300)
+    seen = metrics.outcomes(log_probs, labels)
+    scores = metrics.classification_scores(log_probs, labels)
+    assert {k: v.value for k, v in diagnostics.scores(seen).items()} == pytest.approx(scores)
+    gaps = [b.size * abs(b.accuracy.value - b.confidence) for b in diagnostics.reliability(seen)]
+    assert sum(gaps) / 300 == pytest.approx(scores["ece"])
+    assert np.isnan(diagnostics.scores(metrics.outcomes(log_probs[:2], labels[:2]))["nlpd"].low)
+
+
+def test_intervals_cover_an_overconfident_models_true_scores():
+    def estimates(count, seed):
+        log_probs, labels = calibrated_predictions(count, seed)
+        log_probs = metrics.apply_temperature(log_probs, 0.4)
+        balanced = diagnostics.balanced_error(diagnostics.confusion(log_probs, labels))
+        return [*diagnostics.scores(metrics.outcomes(log_probs, labels)).values(), balanced]
+
+    truth = np.array(estimates(200_000, 0))[:, 0]
+    _, low, high = np.array([estimates(300, seed) for seed in range(1, 401)]).transpose(2, 0, 1)
+    assert ((low <= truth) & (truth <= high)).mean(axis=0) == pytest.approx([0.95] * 5, abs=0.035)

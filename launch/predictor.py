@@ -1,0 +1,78 @@
+"""A trained run as a function from images to class probabilities."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Real, UInt8
+
+from bda_jax import TrainState
+from launch import validation
+from launch.data import feed, splits
+from launch.data.arrays import Split
+from launch.model import _Stream
+from launch.workdir import Workdir
+
+__all__ = ["Predictor", "load"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Predictor:
+    """Call it on images for their probabilities, in the order of `class_names`.
+
+    The call is a pure JAX function, so `jax.jit` takes it. `temperature` is None for a run that
+    is not calibrated.
+    """
+
+    temperature: float | None
+    _data: splits.Description = dataclasses.field(repr=False)
+    _log_probs: Callable[[Float[Array, "N H W C"]], Float[Array, "N K"]] = dataclasses.field(
+        repr=False
+    )
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        return self._data.class_names
+
+    @property
+    def image_shape(self) -> tuple[int, int, int]:
+        return self._data.image_shape
+
+    def __call__(self, images: UInt8[ArrayLike, "N H W C"]) -> Float[Array, "N K"]:
+        shape, dtype = jnp.shape(images), jnp.result_type(images)
+        # A float's range cannot be seen under `jit`, and a wrong guess would go unnoticed.
+        if dtype != np.uint8 or shape[1:] != self.image_shape:
+            raise ValueError(
+                f"expected uint8 images [N, {', '.join(map(str, self.image_shape))}], given "
+                f"{dtype} {list(shape)}; the predictor's prepare(images) converts them"
+            )
+        rows = np.zeros(shape[0], np.int32)
+        batch = feed.as_batch(Split(images, rows), rows)  # type: ignore[arg-type]
+        return jax.nn.softmax(self._log_probs(batch.images) / (self.temperature or 1))
+
+    def prepare(self, images: Real[ArrayLike, "N ..."]) -> UInt8[np.ndarray, "N H W C"]:
+        """Images of any size and pixel type, as the run prepared its own. Not for `jit`."""
+        return splits.prepare_like(np.asarray(images), self._data)
+
+    def read(self, source: str | Path) -> tuple[list[str], UInt8[np.ndarray, "N H W C"]]:
+        """The ids and the prepared images of whatever `launch.predict --data` takes."""
+        return splits.load_unlabelled(str(source), self._data)
+
+
+def load(workdir: str | Path) -> Predictor:
+    """The classifier of a workdir's newest checkpoint, with its temperature. It needs no data."""
+    folder = Workdir(workdir)
+    model, checkpoint = folder.load()
+    temperature = validation.saved(model, checkpoint.state, folder).temperature
+    # Off the run's devices, so that the caller's images decide which devices compute.
+    state = jax.device_get(TrainState(checkpoint.state.step, checkpoint.state.classifier))
+
+    @jax.jit
+    def log_probs(state: TrainState, images: Float[Array, "N H W C"]) -> Float[Array, "N K"]:
+        return model.algorithm.predict(model._key(_Stream.PREDICT), state, images)
+
+    return Predictor(temperature, model.data, functools.partial(log_probs, jax.device_put(state)))

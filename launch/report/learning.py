@@ -1,0 +1,49 @@
+"""The report's learning curves, from metrics.jsonl."""
+
+import collections
+import contextlib
+import fnmatch
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+from launch.report import plots
+
+_PANELS = {
+    "Classifier": ("classifier_loss", "real_loss", "synthetic_loss", "val_nlpd"),
+    "Validation error": ("val_error",),
+    "Generator and its adversary": ("*_loss",),
+    "Sample diversity, against real images": ("sample_diversity",),
+    "KL of each layer": ("kl_layer_*",),
+    "Location lengthscale": ("location_lengthscale",),
+}
+"""A figure goes to the first panel that has a pattern for it."""
+
+
+class Panel(NamedTuple):
+    title: str
+    names: list[str]
+    chart: str
+
+
+def _logged(path: Path) -> dict[str, dict[int, float]]:
+    """Each figure's values by step."""
+    figures: dict[str, dict[int, float]] = collections.defaultdict(dict)
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        # A power cut can tear a line, and the curves do without it.
+        with contextlib.suppress(ValueError):
+            entry = json.loads(line)
+            for name, value in entry.items():
+                if value is not None:
+                    figures[name][entry["step"]] = value
+    return figures
+
+
+def panels(metrics_file: Path) -> list[Panel]:
+    figures, drawn = _logged(metrics_file), []
+    for title, patterns in _PANELS.items():
+        names = [name for pattern in patterns for name in fnmatch.filter(figures, pattern)]
+        if names:
+            lines = [figures.pop(name) for name in names]
+            drawn.append(Panel(title, names, plots.curves(lines, percent=names == ["val_error"])))
+    return drawn

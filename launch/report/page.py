@@ -1,0 +1,151 @@
+"""Gathers what page.html shows, and writes the report."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jinja2
+import numpy as np
+from jaxtyping import Float, Int
+
+from bda_jax import TrainState, diagnostics, gp, metrics
+from launch import devices
+from launch.console import notice
+from launch.data.arrays import Split
+from launch.data.splits import Dataset
+from launch.model import Model
+from launch.report import gp_layers, learning, pictures, plots
+from launch.sample_watch import rows_by_class
+from launch.storage import replacing
+from launch.validation import Validation
+from launch.workdir import Workdir, write_json
+
+_FEW_CLASSES = 20
+"""Up to here, the confusion matrix names its classes and each class gets more pictures."""
+_MOST_PICTURED_CLASSES = 100
+_MOST_MISTAKES = 24
+_MOST_CONFUSIONS = 12
+_RIVALS = 3
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("launch.report", "."),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters["thumbnail"] = pictures.thumbnail
+
+
+class Run(NamedTuple):
+    """A finished run. `log_probs` are the test images', before calibration."""
+
+    model: Model
+    state: TrainState
+    data: Dataset
+    workdir: Workdir
+    result: dict[str, Any]
+    log_probs: Float[np.ndarray, "N K"]
+    validation: Validation
+
+
+def _gallery(run: Run) -> list[dict[str, Any]]:
+    """Training images of each class, and what the generator, if any, makes when given them."""
+    num_classes, train = run.model.task.num_classes, run.data.train
+    per_class = 8 if num_classes <= _FEW_CLASSES else 3
+    rows = rows_by_class(train, min(num_classes, _MOST_PICTURED_CLASSES), per_class)
+    samples = Split(train.images[:0], train.labels[:0])
+    if run.model.algorithm.sample:
+        sources = train.take(np.concatenate([np.resize(row, per_class) for row in rows]))
+        samples = run.model.sampler()(run.state, sources)
+    return [
+        {"real": train.images[row], "generated": samples.images[samples.labels == k][:per_class]}
+        for k, row in enumerate(rows)
+    ]
+
+
+def _learned_ranges(run: Run) -> dict[str, dict[str, float]]:
+    """What the config says of its trained generator, by class name and then by title."""
+    describe = getattr(run.model.config, "describe_generator", None)
+    if describe is None or run.state.generator is None:
+        return {}
+    columns = describe(jax.device_get(run.state.generator.params), run.model.task)
+    return {
+        name: {title: float(values[k]) for title, values in columns.items()}
+        for k, name in enumerate(run.data.description.class_names)
+        if columns
+    }
+
+
+def _stage(log_probs: Float[np.ndarray, "N K"], labels: Int[np.ndarray, " N"]) -> dict[str, Any]:
+    """The scores and the reliability diagram, before calibration or after it."""
+    seen = metrics.outcomes(log_probs, labels)
+    return diagnostics.scores(seen) | {"chart": plots.reliability(diagnostics.reliability(seen))}
+
+
+def _mistakes(log_probs: Float[np.ndarray, "N K"], data: Dataset) -> list[dict[str, Any]]:
+    """The most confident mistakes, each with its likeliest classes and its true one."""
+    wrong = np.flatnonzero(log_probs.argmax(axis=1) != data.test.labels)
+    # By the rest's probability, which still differs where the top one has rounded to 1.
+    doubt = np.logaddexp.reduce(np.sort(log_probs[wrong], axis=1)[:, :-1], axis=1)
+    mistakes = []
+    for row in wrong[np.argsort(doubt, kind="stable")[:_MOST_MISTAKES]]:
+        label = int(data.test.labels[row])
+        likeliest = np.argsort(-log_probs[row], kind="stable")[:_RIVALS].tolist()
+        mistakes.append(
+            {
+                "id": data.test_ids[row],
+                "image": data.test.images[row],
+                "label": label,
+                "probs": {k: np.exp(log_probs[row, k]) for k in [*likeliest, label]},
+            }
+        )
+    return mistakes
+
+
+def _commonest_confusions(counts: Int[np.ndarray, "K K"]) -> list[tuple[int, int]]:
+    pairs = [(true, given) for true, given in np.argwhere(counts).tolist() if true != given]
+    return sorted(pairs, key=lambda pair: -counts[pair])[:_MOST_CONFUSIONS]
+
+
+def _contents(run: Run) -> dict[str, Any]:
+    labels, calibrated = run.data.test.labels, run.validation.calibrated(run.log_probs)
+    counts, params = diagnostics.confusion(calibrated, labels), run.state.classifier.params
+    many, is_gp = len(counts) > _FEW_CLASSES, isinstance(params, gp.DeepGP)
+    return {
+        "name": run.workdir.path.resolve().name,
+        "settings": dataclasses.asdict(run.model.config),
+        "data": run.data,
+        "names": run.data.description.class_names,
+        "many": many,
+        "result": run.result,
+        "scores": _stage(calibrated, labels),
+        "before": _stage(run.log_probs, labels) if run.validation.temperature else None,
+        "balanced_error": diagnostics.balanced_error(counts),
+        "recalls": diagnostics.recalls(counts),
+        "counts": counts,
+        "confusion_chart": plots.confusion(counts) if many else None,
+        "confusions": _commonest_confusions(counts),
+        "mistakes": _mistakes(calibrated, run.data),
+        "has_generator": run.model.algorithm.sample is not None,
+        "panels": learning.panels(run.workdir.metrics_file),
+        "colours": plots.COLOURS,
+        "layers": gp_layers.describe(jax.device_get(params)) if is_gp else [],
+    }
+
+
+def write(run: Run) -> None:
+    """Write report.html, and any learned_ranges.json. Every process of the run must call it."""
+    gallery = _gallery(run)  # The generator runs on the devices of all processes.
+    if not devices.is_writer():
+        return
+    if ranges := _learned_ranges(run):
+        write_json(run.workdir.path / "learned_ranges.json", ranges)
+    html = _TEMPLATES.get_template("page.html").render(
+        _contents(run), gallery=gallery, ranges=ranges
+    )
+    path = run.workdir.path / "report.html"
+    with replacing(path) as file:
+        # A file's name need not be valid Unicode.
+        file.write(html.encode(errors="backslashreplace"))
+    notice(f"The report is {path}")

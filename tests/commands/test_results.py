@@ -1,0 +1,144 @@
+"""The result, the report and the predictions file, from made-up probabilities: nothing compiles."""
+
+import csv
+import html
+import json
+import re
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from bda_jax import Learner, TrainState, metrics
+from launch import configs, devices, predict, results, validation
+from launch.checkpoints import Checkpoint
+from launch.console import UserError
+from launch.data import splits
+from launch.workdir import Workdir
+
+AWKWARD = ["<script>alert(1)</script>", '"><img src=x>', r"$\frac{$", "猫 é", "{{ 7 * 7 }}"]
+STATE = TrainState(np.int32(7), Learner({}, {}, None), Learner({"turn": 1.5}, {}, None))
+
+
+def made_up_run(folder, names, channels=1, **settings):
+    """A model that reads its answer, and its certainty, off each image's first two pixels."""
+    count = len(names)
+    labels = np.arange(10 * count) % count
+    images = np.full((len(labels), 6, 6, channels), 255, np.uint8)
+    images[:, 0, 0, 0], images[:, 0, 1, 0] = labels, 3
+    test = images[: 2 * count].copy()
+    test[:2, 0, :2, 0] = [[1, 2], [0, 9]]
+    arrays = {"x_train": images, "y_train": labels, "x_test": test, "y_test": labels[: len(test)]}
+    np.savez(folder / "data.npz", **arrays, class_names=names)
+    config = configs.named("small_plain", data=str(folder / "data.npz"), **settings)
+    data, calls = splits.load(config), []
+
+    def log_probs(state, split):
+        calls.append(len(split.labels))
+        answer, certainty = split.images[:, 0, :2, 0].T
+        return metrics.apply_temperature(np.eye(count)[answer] * certainty[:, None], 1)
+
+    model = SimpleNamespace(
+        config=config,
+        task=SimpleNamespace(num_classes=count),
+        algorithm=SimpleNamespace(sample=True),
+        log_probs=log_probs,
+        sampler=lambda: lambda state, split: calls.append("sample") or split,
+        calls=calls,
+    )
+    return model, Checkpoint(STATE, 1.0), data, Workdir(folder / "run")
+
+
+def section(workdir, name):
+    page = (workdir.path / "report.html").read_text(encoding="utf-8")
+    found = re.search(rf'<section id="{name}">(.*?)</section>', page, re.DOTALL)
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", found[1])).split())
+
+
+def test_the_report_has_the_figures_and_keeps_names_as_text(tmp_path, monkeypatch):
+    def describe(self, params, task):
+        return {"<b>turn</b>": [params["turn"] * k for k in range(task.num_classes)]}
+
+    monkeypatch.setattr(configs.NetworkConfig, "describe_generator", describe, raising=False)
+    model, checkpoint, data, workdir = made_up_run(tmp_path, AWKWARD)
+    data = data._replace(test_ids=[f"<i>{number}\udce9.png" for number in range(10)])
+    result = results.conclude(model, checkpoint, data, workdir)
+    assert model.calls == [5, 10, "sample"]
+
+    assert "Error 20.00% 5.67% to 50.98% Balanced error 20.00%" in section(workdir, "scores")
+    before_and_after = rf"NLPD {result['nlpd_uncalibrated']:.3f} \S+ to \S+ {result['nlpd']:.3f}"
+    assert re.search(before_and_after, section(workdir, "calibration"))
+    assert f"{AWKWARD[0]} 9 2 50.0%" in section(workdir, "recall")
+    assert f"{AWKWARD[2]} 9 2 100.0%" in section(workdir, "recall")
+    assert re.findall(r"<i>(\d)", section(workdir, "mistakes")) == ["1", "0"]
+    assert f"Class <b>turn</b> {AWKWARD[0]} 0 {AWKWARD[1]} 1.5" in section(workdir, "ranges")
+    ranges = json.loads((workdir.path / "learned_ranges.json").read_bytes())
+    assert ranges == {name: {"<b>turn</b>": 1.5 * k} for k, name in enumerate(AWKWARD)}
+    for name in "confusion", "images":
+        assert all(text in section(workdir, name) for text in AWKWARD)
+
+    page = (workdir.path / "report.html").read_text(encoding="utf-8")
+    assert "<script" not in page
+    assert "<img src=x" not in page
+    assert set(re.findall(r'(?:src|href)="(data:|#|.)', page)) == {"data:", "#"}
+
+
+def test_many_classes_of_odd_channels_without_validation_images(tmp_path, capsys):
+    run = made_up_run(tmp_path, [f"c{k}" for k in range(120)], 2, val_size=0, test_size=50)
+    result, workdir = results.conclude(*run), run[-1]
+    assert "stay uncalibrated" in capsys.readouterr().err
+    assert (result["val_error"], result["val_nlpd"], "temperature" in result) == (None, None, False)
+    assert "no validation images" in section(workdir, "calibration")
+    assert section(workdir, "recall").count("no test images") == 70
+    assert "first of 2 channels. These are the first 100 classes" in section(workdir, "images")
+
+
+def test_other_processes_make_the_same_calls_and_write_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "is_writer", lambda: False)
+    model, *_, workdir = run = made_up_run(tmp_path, AWKWARD)
+    assert results.conclude(*run)["error"] == 0.2
+    assert model.calls == [5, 10, "sample"]
+    assert not workdir.path.exists()
+
+
+def test_the_result_outlives_a_report_that_fails(tmp_path):
+    model, *_, workdir = run = made_up_run(tmp_path, ["a", "b"], calibrate=False)
+    model.sampler = lambda: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        results.conclude(*run)
+    assert validation.saved(model, STATE, workdir)[::2] == (0, None)
+
+
+@pytest.mark.parametrize("text", ['{"step": 7, "tem', "[]", '{"step": 7, "temperature": 0}'])
+def test_a_damaged_result_gives_no_temperature(tmp_path, text):
+    (tmp_path / "result.json").write_text(text)
+    with pytest.raises(UserError, match=r"result\.json is damaged"):
+        validation.saved(None, STATE, Workdir(tmp_path))
+
+
+def test_names_stay_text_in_the_predictions_and_can_be_read_back(tmp_path):
+    formulas = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\t=1", "\r=1", " =1", "\uff1d1", "-1\n=1"]
+    names = [*formulas, "'quoted", "-1", "label", 'crème, "brûlée"\n', "a=b"]
+    with np.errstate(divide="ignore"):
+        predict.write_csv(tmp_path / "out.csv", names, names, np.log(np.eye(len(names))))
+    assert (tmp_path / "out.csv").read_bytes().startswith(b"\xef\xbb\xbfid,label,")
+    with (tmp_path / "out.csv").open(encoding="utf-8-sig", newline="") as file:
+        header, *rows = csv.reader(file)
+    assert header[4:] == [f"p_{name}" for name in names]
+    cells = [f"'{name}" for name in names[:10]] + names[10:]
+    assert [row[:4] for row in rows] == [[cell, cell, "1", "0"] for cell in cells]
+
+
+def test_plain_predictions_are_plain_text(tmp_path):
+    predict.write_csv(tmp_path / "out.csv", ["x.png"], ["a", "b"], np.log([[0.25, 0.75]]))
+    assert (tmp_path / "out.csv").read_bytes() == (
+        b"id,label,confidence,entropy,p_a,p_b\r\nx.png,b,0.75,0.5623351,0.25,0.75\r\n"
+    )
+
+
+@pytest.mark.parametrize(("output", "cause"), [("a.csv", "overwrite the data"), ("a.png", "csv")])
+def test_predictions_do_not_overwrite_their_input(tmp_path, output, cause):
+    (tmp_path / output).write_text("kept")
+    with pytest.raises(UserError, match=cause):
+        predict.main(["--workdir=.", f"--data={tmp_path}/a.csv", f"--output={tmp_path / output}"])
+    assert (tmp_path / output).read_text() == "kept"
