@@ -62,10 +62,11 @@ def test_the_fitted_temperature_undoes_a_scaling(factor):
 def test_few_images_without_a_mistake_do_not_make_the_model_certain(count, margin):
     log_probs = np.tile([0, -margin, -margin], (count, 1))
     temperature = metrics.fit_temperature(log_probs, np.zeros(count, int))
+    grid = np.exp(np.linspace(-4, 1, 5001))
+    cost = count * np.log1p(2 * np.exp(-margin / grid)) + (np.log(grid) / 0.5) ** 2 / 2
+    assert temperature == pytest.approx(grid[cost.argmin()], rel=1e-3)
     if margin < 8:
-        confidence = np.exp(metrics.apply_temperature(log_probs, temperature)[0, 0])
-        assert temperature < 1
-        assert confidence < (count + 1) / (count + 2)  # Laplace's rule of succession.
+        assert np.exp(metrics.apply_temperature(log_probs, temperature)[0, 0]) < 0.98
     else:
         assert temperature == pytest.approx(1, abs=0.05)
 
