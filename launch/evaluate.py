@@ -32,7 +32,7 @@ def main(arguments: Sequence[str]) -> None:
             measured = validation.measure(model, checkpoint.state, own.val)
             validated = measured._replace(temperature=None)
     else:
-        scored = splits.load_like(other.value, split.value, model.data, model.config.image_size)
+        scored = splits.load_like(other.value, split.value, model.data)
         train = None
     if len(scored.labels) == 0:
         raise UserError(f"The run has no {split.value} images.")

@@ -31,8 +31,6 @@ _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("launch.report", "."),
     autoescape=True,
     undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
 )
 _TEMPLATES.filters["thumbnail"] = pictures.thumbnail
 

@@ -83,7 +83,7 @@ def curves(axes: Axes, lines: Sequence[dict[int, float]], percent: bool) -> None
     axes.grid(axis="y")
 
 
-@_chart(3.9, 3.6)
+@_chart(3.4, 3.2)
 def reliability(axes: Axes, bins: Sequence[Bin]) -> None:
     sizes = np.array([one.size for one in bins])
     confidence = [one.confidence for one in bins]
