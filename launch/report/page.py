@@ -110,6 +110,9 @@ def _contents(run: Run) -> dict[str, Any]:
     labels, calibrated = run.data.test.labels, run.validation.calibrated(run.log_probs)
     counts, params = diagnostics.confusion(calibrated, labels), run.state.classifier.params
     many, is_gp = len(counts) > _FEW_CLASSES, isinstance(params, gp.DeepGP)
+    recalls = list(enumerate(diagnostics.recalls(counts)))
+    if many:
+        recalls.sort(key=lambda entry: entry[1].value if entry[1] else np.inf)
     return {
         "name": run.workdir.path.resolve().name,
         "settings": dataclasses.asdict(run.model.config),
@@ -120,7 +123,7 @@ def _contents(run: Run) -> dict[str, Any]:
         "scores": _stage(calibrated, labels),
         "before": _stage(run.log_probs, labels) if run.validation.temperature else None,
         "balanced_error": diagnostics.balanced_error(counts),
-        "recalls": diagnostics.recalls(counts),
+        "recalls": recalls,
         "counts": counts,
         "confusion_chart": plots.confusion(counts) if many else None,
         "confusions": _commonest_confusions(counts),

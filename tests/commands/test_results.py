@@ -85,11 +85,13 @@ def test_the_report_has_the_figures_and_keeps_names_as_text(tmp_path, monkeypatc
 
 def test_many_classes_of_odd_channels_without_validation_images(tmp_path, capsys):
     run = made_up_run(tmp_path, [f"c{k}" for k in range(120)], 2, val_size=0, test_size=50)
+    run[2].test.images[30, 0, 0, 0] = 119
     result, workdir = results.conclude(*run), run[-1]
     assert "stay uncalibrated" in capsys.readouterr().err
     assert (result["val_error"], result["val_nlpd"], "temperature" in result) == (None, None, False)
     assert "no validation images" in section(workdir, "calibration")
     assert section(workdir, "recall").count("no test images") == 70
+    assert re.findall(r"[\d.]+(?=% \d+% to)", section(workdir, "recall"))[::49] == ["0.0", "100.0"]
     assert "first of 2 channels. These are the first 100 classes" in section(workdir, "images")
 
 
