@@ -53,7 +53,10 @@ class Config:
     keep the behaviour from before it.
     """
 
-    data: str = setting(SHIPPED_SAMPLE, "A TFDS name, an .npz file or a folder of IDX files.")
+    data: str = setting(
+        SHIPPED_SAMPLE,
+        "A folder of class folders or IDX files, a CSV, an .npz file or a TFDS name.",
+    )
     steps: int = setting(2000, "Training steps.", 1, 2**31 - 1)
     batch_size: int = setting(100, "Real images in a step, over all devices.", 1)
     seed: int = setting(0, "Seeds the parameters, the data's order and all noise.", 0, 2**31 - 1)

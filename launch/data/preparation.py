@@ -30,7 +30,7 @@ def _resized(image: UInt8[np.ndarray, "h w C"], size: Sequence[int]) -> UInt8[np
         return image
     # Pillow would take a second or fourth channel for opacity.
     parts = [image] if image.shape[2] == 3 else np.moveaxis(image, 2, 0)
-    return np.dstack([Image.fromarray(part).resize((width, height)) for part in parts])
+    return np.dstack([np.asarray(Image.fromarray(part).resize((width, height))) for part in parts])
 
 
 def _is_grey(images: Prepared) -> bool:
@@ -42,7 +42,9 @@ def _with_channels(images: Prepared, channels: int) -> Prepared:
         return images
     if channels == 3:
         return images.repeat(3, axis=3)
-    return np.stack([np.atleast_3d(Image.fromarray(image).convert("L")) for image in images])
+    return np.stack(
+        [np.asarray(Image.fromarray(image).convert("L"))[..., None] for image in images]
+    )
 
 
 def _checked(array: np.ndarray, where: str) -> Shaped[np.ndarray, "N H W C"]:

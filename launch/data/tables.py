@@ -6,6 +6,7 @@ import functools
 import io
 import itertools
 import re
+import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,7 +53,7 @@ def _rows(path: Path) -> list[_Row]:
     delimiter = max(
         _DELIMITERS, key=lambda mark: sum(len(row) > 1 for row in csv.reader(top, delimiter=mark))
     )
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     rows, line = [], 1
     try:
         for cells in reader:
@@ -70,6 +71,14 @@ def _rows(path: Path) -> list[_Row]:
 
 def _matching(pattern: re.Pattern[str], header: _Row) -> list[int]:
     return [column for column, word in enumerate(header.words) if word and pattern.fullmatch(word)]
+
+
+def _meaning(label: str) -> str:
+    """What labels share that were probably meant as one. The letters a and A are two classes."""
+    label = unicodedata.normalize("NFKC", label)
+    if re.fullmatch(r"\d+|\d{1,3}([ ,']\d{3})+", label):
+        return re.sub(r"^0+|\D", "", label)
+    return label.casefold() if len(label) > 1 else label
 
 
 class _Table:
@@ -104,7 +113,7 @@ class _Table:
         self.width = len(self.header.cells or self.rows[0].cells)
         for row in self.rows:
             if any("\n" in row.at(at) or "\r" in row.at(at) for at in columns):
-                raise self.fault(row, "a quote is left open")
+                raise self.fault(row, "the file name runs over several lines")
             if len(row.cells) > self.width:
                 raise self.fault(
                     row, f"expected {self.width} cells, given {len(row.cells)}: {row.cells}"
@@ -125,7 +134,7 @@ class _Table:
             limits.check_count(count, self.path.parent)
             if is_image_name(parts[-1]):
                 for start in range(len(parts)):
-                    ending = tidy("/".join(parts[start:])).casefold()
+                    ending = tidy(folders.as_text("/".join(parts[start:]))).casefold()
                     for key in ending, ending.rpartition(".")[0]:
                         found[key].append(self.path.parent.joinpath(*parts))
         return found
@@ -177,7 +186,7 @@ class _Table:
             raise UserError(f"{self.path} has no column of labels. Head that column 'label'.")
         # A spreadsheet or pandas may write the class 1 as 1.0.
         cells = [
-            [re.sub(r"^(-?\d+)[.,]0+$", r"\1", row.at(at)) for at in columns] for row in self.rows
+            [re.sub(r"^(-?\d+)[.,]00?$", r"\1", row.at(at)) for at in columns] for row in self.rows
         ]
         if len(columns) == 1:
             return self._checked([label for (label,) in cells])
@@ -194,13 +203,13 @@ class _Table:
         spellings: dict[str, tuple[str, int]] = {}
         for row, label in zip(self.rows, labels, strict=True):
             if "\n" in label or "\r" in label:
-                raise self.fault(row, "the label runs over several lines. Is a quote left open")
-            # A lone - or letter may be a class of handwriting, beside the others of its kind.
+                raise self.fault(row, "the label runs over several lines")
+            # Beside +, a lone - or ? is a class.
             if _NO_LABEL.fullmatch(label) and not (len(label) == 1 and "+" in labels):
                 raise self.fault(row, f"the label is missing ({label!r}). Give it, or drop the row")
             label = tidy(label)
-            first, line = spellings.setdefault(label.casefold(), (label, row.line))
-            if first != label and len(label) > 1:
+            first, line = spellings.setdefault(_meaning(label), (label, row.line))
+            if first != label:
                 raise self.fault(row, f"{label!r} is {first!r} on line {line}. Spell them alike")
         return [tidy(label) for label in labels]
 

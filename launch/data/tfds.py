@@ -1,4 +1,4 @@
-"""TensorFlow Datasets: downloaded, prepared and decoded once, then read from an .npz."""
+"""TensorFlow Datasets: downloaded and prepared once, then read from a cache of our own."""
 
 import importlib.util
 import os
@@ -9,73 +9,89 @@ import urllib.request
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from filelock import FileLock
 
 from launch.command import suggestion
 from launch.console import UserError, notice
-from launch.data import array_files
+from launch.data import limits, tfds_cache
 from launch.data.arrays import Images, Source
-from launch.storage import cache_dir, replacing
+from launch.storage import cache_dir
 
 _PATIENCE_SECONDS = 8
 _LOCAL_DATA = (
     "To work offline, give local data: --config.data=FILE.npz (with x_train, y_train, x_test and "
-    "y_test), or a folder of IDX files, such as ./mnist."
+    "y_test), a CSV, or a folder of class folders or of IDX files, such as ./mnist."
 )
 
 
 def read(name: str) -> Source:
-    return array_files.read_npz(cached_npz(name))
+    return tfds_cache.read(_cached(name), name)
 
 
 def read_unlabelled(name: str) -> Images:
-    return array_files.read_npz_images(cached_npz(name))
+    return tfds_cache.read_unlabelled(_cached(name), name)
 
 
-def cached_npz(name: str) -> Path:
-    """The decoded data set, made first if need be."""
+def _cached(name: str) -> Path:
+    """The saved data set, made first if need be."""
     path = cache_dir() / "arrays" / (re.sub(r"\W", "-", name) + ".npz")
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
             if not path.exists():
-                arrays = _decode(_prepared_builder(name))
-                with replacing(path) as file:
-                    np.savez(file, allow_pickle=False, **arrays)
+                builder = _builder(name)
+                keys = _feature_keys(builder, name)
+                _prepare(builder, name)
+                limits.check_count(builder.info.splits.total_num_examples, name)
+                tfds_cache.write(path, builder, *keys)
     return path
 
 
-def _prepared_builder(name: str) -> Any:
+def _builder(name: str) -> Any:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     missing = [m for m in ("tensorflow", "importlib_resources") if not importlib.util.find_spec(m)]
     if missing:
         raise UserError(
-            f"To fetch {name!r} as a data set, TFDS needs {missing[0]}: install "
-            f'this package with its tfds extra, as in pip install ".[tfds]". {_LOCAL_DATA}'
+            f"{name!r} is not read as a path. To fetch it as a data set, TFDS needs {missing[0]}: "
+            f'install this package with its extra, as in pip install ".[tfds]". {_LOCAL_DATA}'
         )
     import tensorflow_datasets as tfds
 
     known = tfds.list_builders(with_community_datasets=False)
     if re.split("[/:]", name)[0] not in known:
         raise UserError(f"{name!r} is neither a path nor a TFDS name.{suggestion(name, known)}")
-    root = cache_dir() / "tfds"
     try:
-        builder = tfds.builder(name, data_dir=root, file_format="array_record")
-    except (ValueError, AssertionError) as error:
+        return tfds.builder(name, data_dir=cache_dir() / "tfds", file_format="array_record")
+    except (ValueError, AssertionError, ImportError) as error:
         raise UserError(f"TFDS cannot make {name!r}: {error}") from None
-    image_key, label_key = (*(builder.info.supervised_keys or ()), None, None)[:2]
-    features = builder.info.features
-    if not (
-        isinstance(image_key, str)
-        and isinstance(label_key, str)
-        and isinstance(features[image_key], tfds.features.Image)
-        and isinstance(features[label_key], tfds.features.ClassLabel)
-    ):
-        raise UserError(f"The TFDS set {name!r} is not one of images and class labels.")
-    if builder.is_prepared():
-        return builder
 
+
+def _feature_keys(builder: Any, name: str) -> list[str]:
+    """The image's and the label's: those that the set pairs, or else the usual or only ones."""
+    import tensorflow_datasets as tfds
+
+    features, keys = builder.info.features, []
+    paired = [key for key in (builder.info.supervised_keys or ())[:2] if isinstance(key, str)]
+    for kind, usual in (tfds.features.Image, "image"), (tfds.features.ClassLabel, "label"):
+        found = [key for key, feature in features.items() if isinstance(feature, kind)]
+        if not found:
+            raise UserError(f"The TFDS set {name!r} is not one of images and class labels.")
+        preferred = [key for key in (*paired, usual) if key in found]
+        if not preferred and len(found) > 1:
+            raise UserError(
+                f"The TFDS set {name!r} does not say which of {', '.join(found)} is the {usual}. "
+                "Save the ones you want as an .npz file."
+            )
+        keys.append((preferred or found)[0])
+    return keys
+
+
+def _prepare(builder: Any, name: str) -> None:
+    import tensorflow_datasets as tfds
+
+    if builder.is_prepared():
+        return
+    root = cache_dir() / "tfds"
     by_hand = root / "downloads" / "manual"
     urls = builder.url_infos or {}
     if absent := [url for url, info in urls.items() if not (by_hand / info.filename).exists()]:
@@ -87,7 +103,9 @@ def _prepared_builder(name: str) -> Any:
         )
     except (OSError, tfds.download.DownloadError, tfds.download.NonMatchingChecksumError) as error:
         raise UserError(f"TFDS could not prepare {name}: {error}\n{_LOCAL_DATA}") from None
-    return builder
+    except (AssertionError, ImportError) as error:
+        # The set wants files that are fetched by hand, or a library, and the error says which.
+        raise UserError(f"TFDS could not prepare {name}: {error}") from None
 
 
 def _require_reachable(name: str, url: str, by_hand: Path) -> None:
@@ -111,16 +129,3 @@ def _require_reachable(name: str, url: str, by_hand: Path) -> None:
             f"Cannot download {name} from {url} ({cause}). {_LOCAL_DATA} "
             f"Or put the official files in {by_hand}."
         )
-
-
-def _decode(builder: Any) -> dict[str, np.ndarray]:
-    image_key, label_key = builder.info.supervised_keys[:2]
-    arrays = {"class_names": np.array(builder.info.features[label_key].names)}
-    for theirs, ours in ("train", "train"), ("validation", "val"), ("test", "test"):
-        if theirs in builder.info.splits:
-            examples = list(builder.as_data_source(split=theirs))
-            if len({example[image_key].shape for example in examples}) > 1:
-                raise UserError(f"The images of {builder.name} differ in size.")
-            arrays[f"x_{ours}"] = np.stack([example[image_key] for example in examples])
-            arrays[f"y_{ours}"] = np.array([example[label_key] for example in examples])
-    return arrays

@@ -1,4 +1,6 @@
+import dataclasses
 import gzip
+import re
 import struct
 
 import numpy as np
@@ -6,7 +8,7 @@ import pytest
 
 from launch import configs
 from launch.console import UserError
-from launch.data import feed, splits
+from launch.data import capacity, feed, limits, splits
 from tests import tiny
 
 CLEAN = tiny.arrays()
@@ -39,6 +41,7 @@ def both(part, change):
         both("x", lambda x: x.astype(np.float32)),
         both("x", lambda x: x / 127.5 - 1),
         both("x", lambda x: x.astype(np.int64)),
+        both("x", lambda x: x.astype(np.uint16) * 257),
         both("x", np.asfortranarray),
         {"x_test": CLEAN["x_test"] / 255},
         both("y", lambda y: y[:, None]),
@@ -48,6 +51,7 @@ def both(part, change):
         both("y", lambda y: np.array(["ant", "bee", "émeu"])[y]),
         both("y", lambda y: np.array([b"ant", b"bee", b"cat"])[y]),
         {"X_train": CLEAN["x_train"], "x_train": None, "notes": np.array([{}], object)},
+        {"test_images": CLEAN["x_test"], "x_test": None},
     ],
 )
 def test_arrays_as_people_save_them_give_the_same_data(saved, changes):
@@ -63,6 +67,16 @@ def test_another_pixel_range_is_fitted_and_keeps_every_level(saved, change):
     white = CLEAN["x_train"].max()
     assert data.description.pixel_range == (change(0), change(float(white)))
     assert np.abs(data.test.images[..., 0] - CLEAN["x_test"] * (255 / white)).max() < 0.51
+
+
+@pytest.mark.parametrize("level", [0, 9, 255])
+@pytest.mark.parametrize("change", [lambda x: x / 255, lambda x: x.astype(np.float32)])
+def test_floats_with_a_constant_channel_give_the_same_data(saved, change, level):
+    colour = both("x", lambda x: np.stack([x, x, np.full_like(x, level)], axis=-1))
+    expected = load(saved(**colour))
+    assert (expected.train.images[..., 2] == level).all()
+    data = load(saved(**{name: change(images) for name, images in colour.items()}))
+    assert data.description.fingerprint == expected.description.fingerprint
 
 
 def test_a_stray_test_pixel_is_clipped(saved):
@@ -112,6 +126,7 @@ def with_nan():
         ({"y_train": np.ones((60, 3))}, "not one-hot"),
         ({"y_train": CLEAN["y_train"].astype(object)}, "plain arrays"),
         ({"y_test": np.full(21, 7)}, "class '7', which has no training image"),
+        ({"X_test": CLEAN["x_test"]}, "both x_test and X_test"),
         ({"y_test": None}, "both x_test and y_test"),
         ({"class_names": ["a", "b"]}, "2 class_names"),
         ({"class_names": ["a", "b", "a"]}, "both called 'a'"),
@@ -199,6 +214,48 @@ def test_a_missing_test_split_is_held_out(saved, capsys):
     assert [len(split.labels) for split in data[:3]] == [44, 4, 12]
     assert len(set.union(*map(identities, data[:3]))) == 60
     assert "12 training images are held out" in capsys.readouterr().err
+    rows = [int(row) for row in data.test_ids]
+    np.testing.assert_array_equal(data.test.images[..., 0], CLEAN["x_train"][rows])
+
+
+def test_data_sorted_by_class_is_mixed_in_every_split_and_batch(saved):
+    data = load(saved(y_train=np.repeat([0, 1, 2], 20), x_test=None, y_test=None), val_size=6)
+    counts = [np.bincount(split.labels).tolist() for split in data[:3]]
+    assert counts == [[14] * 3, [2] * 3, [4] * 3]
+    batches = data.train.labels[feed.rows_of(range(6), 14, 42, seed=0)]
+    assert all(len(set(batch)) == 3 for batch in batches)
+    assert not np.array_equal(batches[:3], batches[3:])
+
+
+def test_large_images_are_scaled_down_and_others_brought_to_their_size(saved, capsys):
+    path = saved(x_train=np.full((60, 128, 64), 7, np.uint8), x_test=np.full((21, 9, 9), 7.0))
+    data = load(path)
+    assert data.train.images.shape[1:] == data.test.images.shape[1:] == (32, 16, 1)
+    assert (data.test.images == 7).all()
+    assert "images of 128x64 are resized to 32x16" in capsys.readouterr().err
+
+
+def test_arrays_larger_than_the_memory_are_refused(saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "host_memory", lambda: 5000)
+    for source in saved(), write_idx(tmp_path / "idx", CLEAN):
+        with pytest.raises(UserError, match="the limit is half of the memory"):
+            load(source)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [("small_tick", {}), ("small_gmcem", {"generator": "paper"})],
+)
+def test_a_model_too_large_for_its_images_is_refused_with_a_size(
+    saved, monkeypatch, name, settings
+):
+    monkeypatch.setattr(capacity, "memory", lambda: 8 << 30)
+    config = configs.named(name, data=str(saved()), image_size=1024, **settings)
+    with pytest.raises(UserError, match=r"1024x1024, this model needs.*8.6 GB") as refusal:
+        splits.load(config)
+    side = int(re.search(r"image_size=(\d+) fits", str(refusal.value))[1])
+    assert side >= 64
+    assert splits.load(dataclasses.replace(config, image_size=side)).test.images.shape[1] == side
 
 
 def test_resizing_keeps_a_constant_channel(saved):

@@ -16,9 +16,9 @@ import tensorflow_datasets as tfds
 from tensorflow_datasets.image_classification import mnist
 
 from launch.console import UserError
-from launch.data import sources
+from launch.data import sources, splits, tfds_cache
 from launch.data import tfds as fetching
-from tests.commands.test_data import idx_bytes
+from tests.commands.test_data import idx_bytes, load
 
 COUNTS = {"train": 10, "test": 5}
 
@@ -151,3 +151,80 @@ def test_without_tensorflow_it_names_the_extra(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(UserError, match=r"\[tfds\]"):
         sources.read("mnist")
+
+
+def define(monkeypatch, features, examples, paired=None):
+    """Serve a builder of our own, which downloads nothing, under a known name."""
+
+    class Own(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+        VERSION = tfds.core.Version("1.0.0")
+
+        def _info(self):
+            return tfds.core.DatasetInfo(
+                builder=self, features=tfds.features.FeaturesDict(features), supervised_keys=paired
+            )
+
+        def _split_generators(self, downloads):
+            return {split: self._generate_examples(split) for split in examples}
+
+        def _generate_examples(self, split):
+            return enumerate(examples[split])
+
+    monkeypatch.setattr(tfds, "builder", lambda name, **options: Own(**options))
+    return "beans"
+
+
+def test_other_sizes_splits_and_features(monkeypatch, capsys):
+    def flat(count, labelled=True):
+        """The image of class k has the level 50 k, and a size of its own."""
+        return [
+            {
+                "photo": np.full((40 + n, 64, 3), (50 * (n % 3), 0, 9), np.uint8),
+                "kind": n % 3 if labelled else -1,
+                "file": f"{n}.png",
+            }
+            for n in range(count)
+        ]
+
+    features = {
+        "photo": tfds.features.Image(),
+        "kind": tfds.features.ClassLabel(names=["crane", "owl", "wren"]),
+        "file": tfds.features.Text(),
+    }
+    examples = {"train": flat(15), "valid": flat(3), "test": flat(4, False), "extra": flat(1)}
+    name = define(monkeypatch, features, examples)
+    data = load(name)
+    assert data.description.class_names == ("crane", "owl", "wren")
+    assert data.description.image_shape == (24, 32, 3)
+    assert [len(split.labels) for split in data[:3]] == [12, 3, 3]
+    for images, labels in data[:3]:
+        assert (images[..., 0] == 50 * labels[:, None, None]).all()
+    said = capsys.readouterr().err
+    assert "split(s) extra" in said and "not using 4 images without a label" in said
+
+    monkeypatch.delattr(tfds, "builder")
+    ids, images = splits.load_unlabelled(name, data.description)
+    assert ids == ["0", "1", "2", "3"]
+    assert sorted(images[:, 0, 0, 0]) == [0, 0, 50, 100]
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [((), "not one of images and class"), ("ab", "which of a, b is the label")],
+)
+def test_a_set_without_one_label_is_refused(monkeypatch, labels, message):
+    features = {key: tfds.features.ClassLabel(num_classes=2) for key in labels}
+    with pytest.raises(UserError, match=message):
+        load(define(monkeypatch, features | {"image": tfds.features.Image()}, {}))
+
+
+@pytest.mark.parametrize(
+    ("names", "chosen"),
+    [
+        (["all"], {"train": "all"}),
+        (["test"], {"test": "test"}),
+        (["train_clean", "train", "test2", "test", "extra"], {"train": "train", "test": "test"}),
+    ],
+)
+def test_split_names(names, chosen):
+    assert tfds_cache.choose_splits(names) == chosen
