@@ -24,8 +24,8 @@ _SMALL_PIXELS = 64 * 64
 _HEADROOM = 4
 """A suggested setting needs at most this part of the memory."""
 _FLOAT = 4
-_BLOCKS = {"weighted": 2, "tick": 4}
-"""The P x P blocks that a step of the output layer holds at once."""
+_BLOCKS = {"weighted": 1, "tick": 6}
+"""The P x P blocks that a step of the output layer holds at once, at the least."""
 _INIT_IMAGES = 128
 
 
@@ -120,7 +120,8 @@ def check(config: Config, shape: Shape, counts: tuple[int, ...]) -> None:
         and needed(config, (side, side, shape[2]), counts) <= limit / _HEADROOM
     )
     side = next(fitting, None)
-    remedy = f"--config.image_size={side} fits." if side else "Lower config.batch_size."
+    fits = f"--config.image_size={side} fits, and the presets are sized for 32."
+    remedy = fits if side else "Lower config.batch_size and config.image_size."
     if isinstance(config, GPConfig):
         remedy += " A GP also takes less with a larger config.stride."
     raise UserError(

@@ -92,8 +92,8 @@ def _split_folders(folder: Path, layout: dict[Parts, Parts]) -> dict[str, str]:
     parents = sorted({folders[0] for folders in layout.values() if len(folders) > 1})
     splits = {top: split for top in parents if (split := split_called(top))}
     others = sorted(top for top in tops if not split_called(top))
-    if not splits and not others:
-        tables = sorted(folder.glob("*.[cC][sS][vV]"))
+    tables = sorted(folder.glob("*.[cC][sS][vV]"))
+    if not splits and (not others or (tables and len(tops) == 1)):
         raise UserError(
             f"{folder} has no class folders. Put each class's images in a folder of its own, or "
             f"give a CSV of file names and labels{f', such as {tables[0]}' if tables else ''}."

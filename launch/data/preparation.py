@@ -154,6 +154,12 @@ class Survey:
             deep,
             self._largest,
         )
+        kinds = {part.dtype.kind == "f": row for part, row in zip(parts, deep, strict=True)}
+        if len(kinds) > 1:
+            raise UserError(
+                f"{images.places[kinds[True]]} has float pixels and {images.places[kinds[False]]} "
+                "whole ones of over 8 bits, so no one range suits both. Save them alike."
+            )
         return intensities.together(parts) if deep else None, len(deep) < len(images)
 
     def _prepared(self, shape: Shape, pixel_range: PixelRange) -> Prepared:

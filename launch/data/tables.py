@@ -10,8 +10,8 @@ import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
-import charset_normalizer
 import numpy as np
+from bs4 import UnicodeDammit
 
 from launch.console import UserError, notice
 from launch.data import folders, limits
@@ -21,7 +21,7 @@ from launch.data.labels import tidy
 
 SUFFIXES = ".csv", ".tsv", ".txt"
 
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # What Excel saves.
+_ENCODINGS = ["utf-8", "windows-1252"]  # What Excel saves without a byte-order mark.
 _DELIMITERS = "\t;|,"  # A tie goes to the one that is rarer inside a cell.
 _TOP_ROWS = 50
 _FILE_HEADING = re.compile("(image|img|photo|picture)?(file)?(name|path|id)?s?")
@@ -45,10 +45,8 @@ class _Row(NamedTuple):
 
 def _rows(path: Path) -> list[_Row]:
     """The rows that are not empty, without the empty cells at their ends."""
-    text = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=1).best()
-    if text is None:
-        raise UserError(f"{path} is not text in a known encoding. Save it as CSV UTF-8.")
-    lines = io.StringIO(str(text), newline="").readlines()
+    text = UnicodeDammit(path.read_bytes(), user_encodings=_ENCODINGS).unicode_markup
+    lines = io.StringIO(text, newline="").readlines()
     top = [line[:1000] for line in lines[:_TOP_ROWS]]
     delimiter = max(
         _DELIMITERS, key=lambda mark: sum(len(row) > 1 for row in csv.reader(top, delimiter=mark))

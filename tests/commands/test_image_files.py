@@ -12,6 +12,7 @@ from PIL import Image
 from launch.console import UserError
 from launch.data import decoding, limits, splits
 from tests import tiny
+from tests.commands import running
 from tests.commands.test_data import idx_bytes, load, write_idx
 
 NAMES = ("ant", "bee wasp", "émeu")
@@ -257,6 +258,20 @@ def test_unclear_folders_are_refused(tmp_path, files, message):
         load(write(tmp_path, GREY[: len(files)], files))
 
 
+def test_a_folder_with_a_table_points_to_it(tmp_path):
+    write(tmp_path / "images", GREY[:2], ["1.png", "2.png"])
+    (tmp_path / "labels.csv").touch()
+    with pytest.raises(UserError, match=r"no class folders.*such as .*labels.csv"):
+        load(tmp_path)
+
+
+def test_float_and_16_bit_files_are_not_given_one_range(tmp_path):
+    write(tmp_path, GREY.astype(np.uint16) * 257)
+    save(tmp_path / "ant" / "float.tif", np.float32(GREY[0] / 255))
+    with pytest.raises(UserError, match=r"float.tif has float pixels and .*17.png whole ones"):
+        load(tmp_path)
+
+
 def cut(path, x):
     path.write_bytes(path.read_bytes()[:60])
 
@@ -316,3 +331,13 @@ def test_unlabelled_sources_keep_their_order(tmp_path):
         found = splits.load_unlabelled(str(tmp_path / source), like)
         assert found[0] == ids
         np.testing.assert_array_equal(found[1], images[..., None])
+
+
+def test_an_unbalanced_folder_smaller_than_a_batch_is_learned(tmp_path):
+    images, labels = tiny.stripes(18)
+    rows = [0, 3, 6, 9, 12, 15, 1, 4, 2]
+    write(tmp_path / "data", images[rows], [f"train/{labels[row]}/{row}.png" for row in rows])
+    write(tmp_path / "data", images[7:], [f"test/{labels[row]}/{row}.png" for row in range(7, 18)])
+    assert load(tmp_path / "data").description.class_counts == (6, 2, 1)
+    result = running.train("small_plain", tmp_path / "data", tmp_path / "run", steps=40)
+    assert (result["num_examples"], result["error"]) == (11, 0)

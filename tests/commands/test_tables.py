@@ -63,6 +63,11 @@ def test_tables_as_people_save_them_give_the_same_data(folder, clean, form):
     assert_same(load(table(folder, **form)), clean)
 
 
+def test_labels_in_any_script(folder):
+    data = load(table(folder, row="{file},猫 €{number}\n"))
+    assert data.description.class_names == ("猫 €0", "猫 €1", "猫 €2")
+
+
 def test_numbers_as_labels(folder, clean):
     data = load(table(folder, row="{file},{number}.0\n"))
     assert data.description.class_names == ("0", "1", "2")
