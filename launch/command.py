@@ -9,8 +9,8 @@ from typing import NoReturn
 import jax
 from absl import flags, logging
 
-from launch import devices
-from launch.console import UserError, notice
+from launch import compilation_cache, devices
+from launch.console import UserError
 
 HELP = frozenset({"-h", "-help", "--help", "--helpfull"})
 
@@ -42,21 +42,31 @@ def parse(values: flags.FlagValues, arguments: Sequence[str], usage: str) -> Non
         raise UserError(f"Unexpected argument {leftover[0]!r}. Write settings as --NAME=VALUE.")
 
 
+def _report_unraisable(fault: "sys.UnraisableHookArgs") -> None:
+    # When one of Orbax's reads or writes fails, the rest finish after their loop has closed.
+    if str(fault.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(fault)
+
+
 def run(main: Callable[[Sequence[str]], None]) -> NoReturn:
     """Run a command, turning a user's mistake into a short message and a non-zero status."""
-    logging.set_verbosity(logging.ERROR)  # Orbax logs dozens of lines for each save.
+    # Orbax logs dozens of lines for each save, and a traceback for each error that it raises.
+    logging.set_verbosity(logging.FATAL)
+    sys.unraisablehook = _report_unraisable
     devices.set_up()
+    compilation_cache.mend_on_warnings()
     try:
         main(sys.argv[1:])
     except (UserError, OSError) as error:
-        notice(f"Error: {error}")
+        print(f"Error: {error}", file=sys.stderr)
         raise SystemExit(1) from None
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
         if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        notice(
+        print(
             f"Error: out of memory ({str(error).partition(chr(10))[0]}). Lower config.batch_size "
-            "or config.image_size, or raise a GP's config.stride."
+            "or config.image_size, or raise a GP's config.stride.",
+            file=sys.stderr,
         )
         raise SystemExit(1) from None
     except KeyboardInterrupt:

@@ -53,6 +53,7 @@ def describe() -> dict[str, Any]:
         "platform": jax.default_backend(),
         "kind": jax.devices()[0].device_kind,
         "count": jax.device_count(),
+        "processes": jax.process_count(),
     }
 
 
@@ -62,16 +63,17 @@ def resident_bytes() -> int:
 
 
 def _put(tree: Tree, layout: PartitionSpec) -> Tree:
-    return jax.device_put(tree, NamedSharding(Mesh(np.array(jax.devices()), (AXIS,)), layout))
+    mesh = Mesh(np.array(jax.local_devices()), (AXIS,))
+    return jax.device_put(tree, NamedSharding(mesh, layout))
 
 
 def replicate(tree: Tree) -> Tree:
-    """A copy on each device, without a device axis."""
+    """A copy on each of this process's devices, without a device axis."""
     return _put(tree, PartitionSpec())
 
 
 def shard(tree: Tree) -> Tree:
-    """Each entry of the leading axis on its own device."""
+    """Each entry of the leading axis on its own device of this process."""
     return _put(tree, PartitionSpec(AXIS))
 
 
@@ -81,3 +83,8 @@ def deal(rows: Int[np.ndarray, "*T N"], size: int) -> Int[np.ndarray, "D *T B"]:
     missing = -(-size // count) * count - rows.shape[-1]
     padded = np.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, missing)], constant_values=PADDING)
     return np.stack(np.split(padded.astype(np.int32), count, axis=-1))
+
+
+def own(dealt: Int[np.ndarray, "D *rest"]) -> Int[np.ndarray, "local *rest"]:
+    """This process's share of what `deal` gave. `pmap` orders the devices by process."""
+    return np.split(dealt, jax.process_count())[jax.process_index()]

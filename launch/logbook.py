@@ -2,35 +2,80 @@
 
 import contextlib
 import json
+import os
+import time
 from collections.abc import Mapping
+from typing import Any
 
-from tensorboardX import SummaryWriter
-
-from launch.storage import replacing
+from launch.storage import naming, replacing
 from launch.workdir import Workdir
 
 
+def rewind(workdir: Workdir, step: int) -> int:
+    """Forget what a dead run logged after `step`, and return the last step that it logged."""
+    path, last, kept = workdir.metrics_file, 0, []
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    for line in lines:
+        # A kill or a power cut can tear a line.
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            last = max(last, logged := json.loads(line)["step"])
+            if line.endswith(b"\n") and logged <= step:
+                kept.append(line)
+    if kept != lines:
+        with replacing(path) as file:
+            file.writelines(kept)
+    for grid in workdir.samples.glob("step_*.png"):
+        if (drawn := grid.stem.removeprefix("step_")).isdecimal() and int(drawn) > step:
+            grid.unlink()
+    return last
+
+
 class Logbook:
-    """Opening it at a step forgets what a dead run logged after that step."""
+    """The log of a run that goes on from `step`."""
 
     def __init__(self, workdir: Workdir, step: int) -> None:
-        self._path = workdir.metrics_file
-        lines = self._path.read_bytes().splitlines(keepends=True) if self._path.exists() else []
-        with replacing(self._path) as file:
-            for line in lines:
-                # A kill or a power cut can tear a line.
-                with contextlib.suppress(ValueError):
-                    if line.endswith(b"\n") and json.loads(line)["step"] <= step:
-                        file.write(line)
-        self._events = SummaryWriter(str(workdir.tensorboard), purge_step=step + 1)
+        self._workdir, self._first_step = workdir, step + 1
+        self._events: Any = None
 
     def write(self, step: int, figures: Mapping[str, float | None]) -> None:
-        with self._path.open("a") as file:
-            file.write(json.dumps({"step": step, **figures}) + "\n")
-        for name, value in figures.items():
-            if value is not None:
-                self._events.add_scalar(name, value, step)
+        with naming(self._workdir.metrics_file):
+            self._append(json.dumps({"step": step, **figures}).encode() + b"\n")
+        with naming(self._workdir.tensorboard):
+            self._add_event(step, figures)
+
+    def _append(self, line: bytes) -> None:
+        path = self._workdir.metrics_file
+        path.touch()
+        whole = path.stat().st_size
+        try:
+            with path.open("ab") as file:
+                file.write(line)
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError:
+            os.truncate(path, whole)
+            raise
+
+    def _add_event(self, step: int, figures: Mapping[str, float | None]) -> None:
+        # Imported late, since it loads cloud storage clients. Its usual `SummaryWriter` writes
+        # from a thread, which a full disk kills, and the run then hangs on that thread's queue.
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto import event_pb2, summary_pb2
+
+        def add(**fields: Any) -> None:
+            self._events.write_event(event_pb2.Event(wall_time=time.time(), **fields))
+
+        if self._events is None:
+            folder = self._workdir.tensorboard.absolute()
+            folder.mkdir(exist_ok=True)
+            self._events = EventsWriter(str(folder / "events"), f".{self._first_step:010d}")
+            # This tells TensorBoard to drop what earlier files hold from that step on.
+            add(step=self._first_step, session_log={"status": "START"})
+        values = [{"tag": k, "simple_value": v} for k, v in figures.items() if v is not None]
+        add(step=step, summary=summary_pb2.Summary(value=values))
         self._events.flush()
 
     def close(self) -> None:
-        self._events.close()
+        if self._events is not None:
+            with contextlib.suppress(OSError):  # Only after a failed write, which has been raised.
+                self._events.close()

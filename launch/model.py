@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from bda_jax import Batch, TrainState, metrics
 from bda_jax.interfaces import Metrics
-from launch import devices
+from launch import devices, hosts
 from launch.configs import Config, Task
 from launch.console import UserError
 from launch.data import feed
@@ -27,6 +27,11 @@ class _Stream(enum.IntEnum):
     TRAIN = 1
     PREDICT = 2
     SAMPLE = 3
+
+
+def _last_or_not_finite(values: Float[Array, " T"]) -> Float[Array, ""]:
+    finite = jnp.isfinite(values)
+    return values[jnp.where(finite.all(), -1, finite.argmin())]
 
 
 class Model:
@@ -61,16 +66,20 @@ class Model:
             raise UserError(f"The config's model does not fit this data: {error}.") from None
 
     def template(self) -> TrainState:
-        """A state with the right shapes to restore into, made without the data."""
+        """A state's shapes and types, to restore into, found without the data."""
         noise = np.random.RandomState(0).randint(256, size=(16, *self.data.image_shape))
-        return self.init(Split(noise.astype(np.uint8), np.zeros(len(noise), np.int32)))
+        split = Split(noise.astype(np.uint8), np.zeros(len(noise), np.int32))
+        try:
+            return jax.eval_shape(lambda: self.init(split))
+        except jax.errors.JAXTypeError:  # A GP chooses its patches by their values.
+            return self.init(split)
 
     def compile_steps(
         self, batches: feed.Feed, count: int = 1
     ) -> Callable[..., tuple[TrainState, Metrics]]:
         """`(state, shared, own) -> state, metrics`: `count` steps, and the last one's metrics.
 
-        It reuses the old state's memory.
+        A metric that was not finite in any step is not. It reuses the old state's memory.
         """
 
         def steps(state: TrainState, shared: Any, own: Any) -> tuple[TrainState, Metrics]:
@@ -81,27 +90,37 @@ class Model:
             if count == 1:
                 return step(state)
             state, metrics = jax.lax.scan(step, state, length=count)
-            return state, {name: values[-1] for name, values in metrics.items()}
+            return state, jax.tree.map(_last_or_not_finite, metrics)
 
         return jax.pmap(
             steps, devices.AXIS, in_axes=(None, None, 0), out_axes=None, donate_argnums=0
         )
 
     def _over_split(self, apply: Callable[[TrainState, Batch], Any]) -> Callable[..., Any]:
-        """`apply(state, batch)` as a function of a state and a whole split."""
+        """`apply(state, batch)` as a function of a state and a whole split.
+
+        Every process must call it. Each works on its own share, and gets the whole result.
+        """
+        gathers = hosts.several()
+
+        def on_device(state: TrainState, picked: Split, rows: Array) -> Any:
+            outputs = apply(state, feed.as_batch(picked, rows))
+            return jax.lax.all_gather(outputs, devices.AXIS) if gathers else outputs
+
         compiled = jax.pmap(
-            lambda state, picked, rows: apply(state, feed.as_batch(picked, rows)),
-            devices.AXIS,
-            in_axes=(None, 0, 0),
+            on_device, devices.AXIS, in_axes=(None, 0, 0), out_axes=None if gathers else 0
         )
         size = 4 * self.config.batch_size
 
         def over_split(state: TrainState, split: Split) -> Any:
             def one_batch(first: int) -> Any:
                 rows = devices.deal(np.arange(first, min(first + size, len(split.labels))), size)
-                outputs = jax.device_get(compiled(state, split.take(rows), rows))
+                own = devices.own(rows)
+                outputs = compiled(state, split.take(own), own)
+                outputs = jax.device_get(jax.block_until_ready(outputs))
                 return jax.tree.map(lambda output: output[rows != devices.PADDING], outputs)
 
+            hosts.exchange()
             batches = map(one_batch, range(0, len(split.labels), size))
             return jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
 

@@ -5,7 +5,7 @@ import dataclasses
 import hashlib
 import json
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from launch.configs.choice import Choice
 from launch.console import UserError, notice
 from launch.data.splits import Description
 from launch.model import Model
-from launch.storage import replacing
+from launch.storage import remove_partials, replacing
 
 FORMAT_VERSION = 1
 _INTERVALS = {"log_every", "eval_every", "checkpoint_every"}
@@ -41,6 +41,24 @@ class Record(NamedTuple):
 
 def _settings(chosen: Choice, without: set[str]) -> dict[str, Any]:
     return {k: v for k, v in dataclasses.asdict(chosen.config).items() if k not in without}
+
+
+def _data_change(before: Description, now: Description) -> str | None:
+    """What can be said of how the data differ; None if they do not."""
+    if lost := set(before.class_names) - set(now.class_names):
+        return f"the class {min(lost)!r} is gone"
+    if added := set(now.class_names) - set(before.class_names):
+        return f"the class {min(added)!r} is new"
+    if before.class_names != now.class_names:
+        return "the classes have another order"
+    if before.image_shape != now.image_shape:
+        return f"their shape was {before.image_shape}, and is now {now.image_shape}"
+    for name, old, new in zip(now.class_names, before.class_counts, now.class_counts, strict=True):
+        if old != new:
+            return f"{name!r} had {old} training images, and now has {new}"
+    if before.fingerprint != now.fingerprint:
+        return "in their pixels or order, or in the validation or test split"
+    return None
 
 
 def default_path(chosen: Choice) -> Path:
@@ -64,6 +82,10 @@ class Workdir:
         self.code_file = self.path / "config.py"
         self.metrics_file = self.path / "metrics.jsonl"
         self.result_file = self.path / "result.json"
+        # All that describes a finished run, with the file that marks it as finished first.
+        self.conclusions = [
+            self.path / name for name in ("result.json", "report.html", "learned_ranges.json")
+        ]
         self.checkpoints = self.path / "checkpoints"
         self.samples = self.path / "samples"
         self.tensorboard = self.path / "tensorboard"
@@ -77,9 +99,16 @@ class Workdir:
         except Timeout:
             raise UserError(f"Another process is training in {self.path}.") from None
         with lock:
+            written = self.config_file, self.code_file, self.metrics_file, self.samples / "*"
+            for path in *written, *self.conclusions:
+                remove_partials(path)
             yield
 
     def read(self) -> Record:
+        return self._checked()()
+
+    def _checked(self) -> Callable[[], Record]:
+        """Check config.json now, and leave running a user's config file for later."""
         if not self.config_file.is_file():
             raise UserError(f"{self.path} is not a workdir: it has no config.json.")
         try:
@@ -95,7 +124,7 @@ class Workdir:
             rest = Description(**fields), saved["schedule_steps"], saved["devices"]["platform"]
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{self.config_file} is damaged or not a run's: {error!r}.") from None
-        return Record(choice.restore(name, settings, self.code_file, original), *rest)
+        return lambda: Record(choice.restore(name, settings, self.code_file, original), *rest)
 
     def load(self) -> tuple[Model, checkpoints.Checkpoint]:
         """The run's model and newest checkpoint, without optimisers, from this folder alone."""
@@ -120,9 +149,10 @@ class Workdir:
                     f"{taken[0]} exists, but config.json does not. Choose a new workdir."
                 )
             return fresh
-        began = self.read()
+        read = self._checked()
         if not (checkpoints.exist(self.checkpoints) or self.result_file.exists()):
-            return fresh
+            return fresh  # Nothing was saved, perhaps not even the copy of the config file.
+        began = read()
         # `data` may move, since the images themselves are compared.
         before, now = (_settings(c, {*_INTERVALS, "steps", "data"}) for c in (began.choice, chosen))
         if before.keys() != now.keys() or (began.choice.file is None) != (chosen.file is None):
@@ -135,9 +165,9 @@ class Workdir:
             ]
             if began.choice.code() != chosen.code():
                 differences.append(f"the code of {chosen.file} differs from {self.code_file}")
-        same_names = began.data.class_names == data.class_names
-        if not differences and not (same_names and began.data.fingerprint == data.fingerprint):
-            differences.append(f"the images or labels differ from {began.choice.config.data}'s")
+        if not differences and (change := _data_change(began.data, data)):
+            source = began.choice.config.data
+            differences.append(f"the images or labels differ from {source} as it was ({change})")
         if differences:
             raise UserError(
                 f"{self.path} holds another run: {'; '.join(differences)}. Choose a new workdir."

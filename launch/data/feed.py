@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from bda_jax import Batch
-from launch import devices
+from launch import devices, hosts
 from launch.data.arrays import Split
 
 _WINDOW = 1024
@@ -51,9 +51,9 @@ def rows_of(steps: range, batch_size: int, count: int, seed: int) -> Int[np.ndar
 
 
 def _table(steps: range, train: Split, batch_size: int, seed: int) -> Int[np.ndarray, "D T B"]:
-    """Each device's row numbers, with a step's at `step % len(steps)`."""
+    """Each local device's row numbers, with a step's at `step % len(steps)`."""
     rows = rows_of(steps, batch_size, len(train.labels), seed)
-    return devices.deal(np.roll(rows, steps.start, axis=0), batch_size)
+    return devices.own(devices.deal(np.roll(rows, steps.start, axis=0), batch_size))
 
 
 def resident(train: Split, batch_size: int, seed: int) -> Feed:
@@ -90,5 +90,5 @@ def streamed(train: Split, batch_size: int, seed: int) -> Feed:
 
 
 def choose(train: Split, batch_size: int, seed: int) -> Feed:
-    fits = train.images.nbytes <= devices.resident_bytes()
+    fits = all(hosts.exchange(train.images.nbytes <= devices.resident_bytes()))
     return (resident if fits else streamed)(train, batch_size, seed)

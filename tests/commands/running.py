@@ -1,10 +1,15 @@
 """Running the commands, in this process or in one of their own."""
 
+import contextlib
 import json
 import os
+import resource
+import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
+from unittest import mock
 
 import jax
 
@@ -12,6 +17,7 @@ from launch import train as train_command
 from launch.workdir import Workdir
 
 ROOT = Path(__file__).parents[2]
+TINY = Path(__file__).with_name("tiny_config.py")
 QUICK = {"steps": 6, "batch_size": 10, "log_every": 2, "eval_every": 3, "checkpoint_every": 2}
 
 
@@ -26,15 +32,40 @@ def train(config, data, workdir, **settings):
     return json.loads((workdir / "result.json").read_text())
 
 
-def start(command, arguments, devices=1, **environment):
+def _start(module, arguments, devices, environment):
     return subprocess.Popen(
-        [sys.executable, "-m", f"launch.{command}", *arguments],
+        [sys.executable, "-m", module, *arguments],
         cwd=ROOT,
-        env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)} | environment,
+        env=environment | {"JAX_NUM_CPU_DEVICES": str(devices)},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
     )
+
+
+def start(command, arguments, devices=1, **environment):
+    return _start(f"launch.{command}", arguments, devices, os.environ | environment)
+
+
+def start_together(*arguments_of_each, devices=1, module="tests.commands.on_loopback"):
+    """The processes of one training run, which listen and talk on loopback only."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    shared = [f"--coordinator=127.0.0.1:{port}", f"--num_processes={len(arguments_of_each)}"]
+    direct = {name: value for name, value in os.environ.items() if "_proxy" not in name.lower()}
+    return [
+        _start(module, [*arguments, *shared, f"--process_id={number}"], devices, direct)
+        for number, arguments in enumerate(arguments_of_each)
+    ]
+
+
+def wait_for_step(process, workdir, step):
+    deadline = time.monotonic() + 600
+    log = workdir / "metrics.jsonl"
+    while not (log.exists() and f'{{"step": {step},' in log.read_text()):
+        assert process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def finish(process, status=0):
@@ -42,6 +73,19 @@ def finish(process, status=0):
     assert process.returncode == status, messages
     assert "Traceback" not in messages
     return output, messages
+
+
+@contextlib.contextmanager
+def files_limited_to(size):
+    """As on a full disk, a write of this process past `size` bytes is cut short and then fails."""
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, usual[1]))
+    try:
+        # Some versions of Python would keep a cut .pyc file.
+        with mock.patch.object(sys, "dont_write_bytecode", True):
+            yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
 
 
 def logged(workdir):

@@ -1,7 +1,6 @@
 import json
 import shutil
 import signal
-import time
 
 import jax
 import numpy as np
@@ -24,15 +23,6 @@ def assert_same_run(actual, expected):
     assert without_times(actual) == without_times(expected)
 
 
-def wait_for_step(process, workdir, step):
-    deadline = time.monotonic() + 600
-    log = workdir / "metrics.jsonl"
-    while not (log.exists() and f'{{"step": {step},' in log.read_text()):
-        assert process.poll() is None, process.communicate()
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
 def test_a_run_that_is_killed_and_stopped_ends_bit_for_bit_the_same(stripes, tmp_path):
     def start(name):
         settings = {"steps": 100, "log_every": 5, "eval_every": 100, "checkpoint_every": 20}
@@ -44,7 +34,7 @@ def test_a_run_that_is_killed_and_stopped_ends_bit_for_bit_the_same(stripes, tmp
     broken = tmp_path / "broken"
     for stop, step, status in (signal.SIGKILL, 25, -9), (signal.SIGTERM, 50, 143):
         process = start("broken")
-        wait_for_step(process, broken, step)
+        running.wait_for_step(process, broken, step)
         with pytest.raises(UserError, match="Another process"), Workdir(broken).locked():
             pass
         process.send_signal(stop)

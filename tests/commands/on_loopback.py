@@ -1,0 +1,18 @@
+"""`launch.train`, with its CPU collectives on loopback whatever the machine's name resolves to."""
+
+import functools
+
+from jaxlib import _jax
+
+from launch import command, train
+
+
+def main():
+    _jax.make_gloo_tcp_collectives = functools.partial(
+        _jax.make_gloo_tcp_collectives, hostname="127.0.0.1"
+    )
+    command.run(train.main)
+
+
+if __name__ == "__main__":
+    main()

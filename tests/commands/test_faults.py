@@ -1,0 +1,211 @@
+"""Full disks, signals, torn files and divergence, on a run that compiles in a moment."""
+
+import json
+import shutil
+import signal
+import warnings
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental.compilation_cache import compilation_cache as jax_cache
+
+from bda_jax import Learner, TrainState
+from launch import checkpoints, compilation_cache, devices, logbook, loop, storage
+from launch.checkpoints import Checkpoint
+from launch.console import UserError
+from launch.model import Model
+from launch.workdir import Workdir
+from tests.commands import running
+
+
+@pytest.fixture(scope="module")
+def finished(stripes, tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("runs") / "tiny"
+    running.train(running.TINY, stripes, workdir)
+    return workdir
+
+
+@pytest.fixture
+def copy(finished, tmp_path):
+    return Workdir(shutil.copytree(finished, tmp_path / "copy"))
+
+
+def checkpoint(step, weights=None, record=0.0):
+    weights = np.random.RandomState(step).rand(1000) if weights is None else np.array(weights)
+    return Checkpoint(TrainState(np.int32(step), Learner(weights, {}, [np.array(record)])), 1.0)
+
+
+def restored_step(folder):
+    found = checkpoints.restore(folder, checkpoint(0).state).state
+    np.testing.assert_array_equal(found[1].params, checkpoint(int(found.step)).state[1].params)
+    return int(found.step)
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*Event loop is closed")
+def test_any_one_cut_or_lost_file_of_a_checkpoint_gives_it_whole_or_the_one_before(tmp_path):
+    for step in 1, 2:
+        checkpoints.save(tmp_path, checkpoint(step))
+    steps = set()
+    for path in [path for path in (tmp_path / "2").rglob("*") if path.is_file()]:
+        content = path.read_bytes()
+        path.write_bytes(content[: len(content) // 2])
+        steps.add(restored_step(tmp_path))
+        path.unlink()
+        steps.add(restored_step(tmp_path))
+        path.write_bytes(content)
+    assert steps == {1, 2}
+
+
+def test_a_full_disk_keeps_the_last_checkpoint_and_leaves_no_part_of_the_next(tmp_path):
+    checkpoints.save(tmp_path, checkpoint(1))
+    with pytest.raises(UserError, match=r"step 2 .*File too large"), running.files_limited_to(4000):
+        checkpoints.save(tmp_path, checkpoint(2))
+    assert [path.name for path in tmp_path.iterdir()] == ["1"]
+    assert restored_step(tmp_path) == 1
+
+
+@pytest.mark.parametrize(
+    ("weight", "record", "message"),
+    [(np.nan, 0, "params holds nan"), (-np.inf, 0, "params holds -inf"), (0, np.nan, "state-0")],
+)
+def test_values_that_are_not_finite_are_not_saved(tmp_path, weight, record, message):
+    with pytest.raises(UserError, match=f"By step 2, .*{message}"):
+        checkpoints.save(tmp_path, checkpoint(2, [0.0, weight], record))
+    assert not checkpoints.exist(tmp_path)
+
+
+def test_an_optimisers_best_loss_may_be_infinite(tmp_path):
+    checkpoints.save(tmp_path, checkpoint(1, record=np.inf))
+    assert restored_step(tmp_path) == 1
+
+
+@pytest.mark.parametrize(("name", "figures"), [("metrics.jsonl", 5), ("tensorboard", 0)])
+def test_a_full_disk_ends_the_log_with_a_whole_line(tmp_path, name, figures):
+    log = logbook.Logbook(Workdir(tmp_path), 0)
+    log.write(1, {})
+    with pytest.raises(OSError, match=f"too large.*{name}"), running.files_limited_to(1000):
+        for step in range(2, 100):
+            log.write(step, {f"loss_{k}": 1 / 3 for k in range(figures)})
+    log.close()
+    steps = [line["step"] for line in running.logged(tmp_path)]
+    assert steps == list(range(1, step + (name == "tensorboard")))
+
+
+def test_a_full_disk_leaves_a_replaced_file_as_it_was(tmp_path):
+    (path := tmp_path / "result.json").write_text("old")
+    with (
+        pytest.raises(OSError, match=r"result\.json"),
+        running.files_limited_to(10),
+        storage.replacing(path) as file,
+    ):
+        file.write(bytes(100))
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_an_extension_removes_the_old_conclusions_and_a_killed_one_its_traces(
+    stripes, finished, copy, monkeypatch, capsys
+):
+    def die(model, data, start, workdir):
+        assert not any(path.exists() for path in copy.conclusions)
+        logbook.Logbook(workdir, 6)._append(b'{"step": 8}\n')
+        for name in "samples/step_000009.png", ".result.json.0.partial":
+            (copy.path / name).touch()
+        raise InterruptedError
+
+    assert {path.name for path in copy.conclusions} >= {"report.html", "learned_ranges.json"}
+    for path in copy.conclusions:
+        path.touch()
+    monkeypatch.setattr(loop, "train", die)
+    with pytest.raises(InterruptedError):
+        running.train(running.TINY, stripes, copy.path, steps=9)
+    result = running.train(running.TINY, stripes, copy.path)
+    assert result == json.loads((finished / "result.json").read_text())
+    assert "reached step 8" in capsys.readouterr().err
+    assert running.logged(copy.path) == running.logged(finished)
+    assert not [*copy.path.glob(".*.partial"), *copy.samples.glob("*9.png")]
+
+
+def test_a_kill_before_the_config_file_is_copied_blocks_nothing(finished, tmp_path):
+    began = Workdir(finished).read()
+    shutil.copy(finished / "config.json", tmp_path)
+    assert Workdir(tmp_path).admit(began.choice, began.data) == began
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"class_names": ("top", "middle", "low")}, "'bottom' is gone"),
+        ({"class_counts": (18, 18, 5)}, "'bottom' had 18 training images, and now has 5"),
+        ({"image_shape": (4, 4, 3)}, r"was \(4, 4, 1\), and is now \(4, 4, 3\)"),
+    ],
+)
+def test_a_change_of_data_is_named(finished, change, message):
+    began = Workdir(finished).read()
+    with pytest.raises(UserError, match=message):
+        Workdir(finished).admit(began.choice, began.data._replace(**change))
+
+
+@pytest.mark.parametrize(("number", "steps"), [(signal.SIGINT, 9), (signal.SIGTERM, 7)])
+def test_a_signal_saves_and_ends_the_run_even_in_its_last_step(
+    stripes, copy, monkeypatch, number, steps
+):
+    def signal_and_step():
+        # A wrapper such as timeout sends SIGTERM twice.
+        for _ in range(2 if number == signal.SIGTERM else 1):
+            signal.raise_signal(number)
+        return 1
+
+    usual = signal.getsignal(number)
+    monkeypatch.setattr(devices, "steps_per_dispatch", signal_and_step)
+    with pytest.raises(SystemExit, match=str(128 + number)):
+        running.train(running.TINY, stripes, copy.path, steps=steps)
+    assert running.saved_state(copy.path).step == 7
+    assert signal.getsignal(number) is usual
+
+
+@pytest.mark.parametrize(("per_dispatch", "when"), [(1, "At step 7"), (2, "By step 8")])
+def test_a_loss_that_is_infinite_in_one_unlogged_step_stops_the_run(
+    stripes, copy, monkeypatch, per_dispatch, when
+):
+    def spiking(self, *arguments, build=Model.__init__):
+        build(self, *arguments)
+        self.algorithm = self.algorithm._replace(
+            step=lambda key, state, batch: (
+                state._replace(step=state.step + 1),
+                {"loss": 1 / (state.step - 6)},
+            )
+        )
+
+    monkeypatch.setattr(Model, "__init__", spiking)
+    monkeypatch.setattr(devices, "steps_per_dispatch", lambda: per_dispatch)
+    with pytest.raises(UserError, match=f"{when}, loss is inf"):
+        running.train(running.TINY, stripes, copy.path, steps=9)
+    assert running.saved_state(copy.path).step == 6
+
+
+@pytest.mark.parametrize("room", [0, 200])
+def test_a_torn_entry_of_the_compilation_cache_is_compiled_and_written_again(
+    tmp_path, capsys, room
+):
+    def compile_and_run():
+        assert jax.jit(lambda x: 3 * x + room)(np.float32(2)) == 6 + room
+
+    usual = jax.config.jax_compilation_cache_dir
+    try:
+        jax_cache.reset_cache()
+        jax_cache.set_cache_dir(str(tmp_path))
+        with warnings.catch_warnings():
+            warnings.simplefilter("always")
+            compilation_cache.mend_on_warnings()
+            with running.files_limited_to(room):
+                compile_and_run()
+            (entry,) = tmp_path.glob("*lambda*")
+            assert entry.stat().st_size == room
+            compile_and_run()
+    finally:
+        jax_cache.reset_cache()
+        jax_cache.set_cache_dir(usual)
+    assert entry.stat().st_size > 200
+    said = capsys.readouterr().err
+    assert "fault in writing" in said and "fault in reading" in said
