@@ -1,0 +1,42 @@
+"""A failure here means that users' workdirs no longer open. Mend the code, not the saved files."""
+
+import dataclasses
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from launch import evaluate, train
+from launch.workdir import Workdir
+from tests.format_1 import write
+
+
+@pytest.mark.parametrize("name", ["network", "gp"])
+def test_a_saved_run_predicts_as_it_did_and_trains_on(name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(write.SAVED, tmp_path / "saved"))
+    workdir = Workdir(name)
+    found = write.outputs(workdir)
+    with np.load(f"{name}_outputs.npz") as expected:
+        assert found.keys() == set(expected)
+        np.testing.assert_allclose(found["log_probs"], expected["log_probs"], atol=1e-3)
+        if "samples" in found:
+            np.testing.assert_allclose(np.int32(found["samples"]), expected["samples"], atol=1)
+
+    before, log = json.loads(workdir.result_file.read_text()), workdir.metrics_file.read_text()
+    capsys.readouterr()
+    evaluate.main([f"--workdir={name}"])
+    scored = json.loads(capsys.readouterr().out)
+    for key, value in before.items():
+        assert scored[key] == (value and pytest.approx(value, rel=1e-3, abs=1e-3)), key
+
+    began = workdir.read().choice
+    longer = began._replace(config=dataclasses.replace(began.config, steps=22))
+    assert train.train(longer, workdir)["step"] == 22
+    assert "Resuming from step 20" in capsys.readouterr().err
+    assert workdir.metrics_file.read_text().startswith(log)
+
+
+def test_the_shipped_networks_keep_their_checkpoints_names_and_shapes():
+    description = Workdir(write.SAVED / "gp").read().data
+    assert write.layouts(description) == json.loads((write.SAVED / "layouts.json").read_text())

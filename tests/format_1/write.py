@@ -1,0 +1,90 @@
+"""Write the workdirs that every later release must open: python -m tests.format_1.write
+
+Once format 1 is released they never change. A new format gets a folder of its own.
+"""
+
+import contextlib
+import hashlib
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from launch import configs, train
+from launch.configs import choice
+from launch.data import splits
+from launch.model import Model
+from launch.workdir import Workdir
+from tests import tiny
+
+SAVED = Path(__file__).with_name("saved")
+_SETTINGS = {"data": "./stripes.npz", "steps": 20, "batch_size": 10}
+_DEEP_GP = {"depth": 2, "num_inducing": (4,), "patch_size": (3,), "hidden_maps": (2,)}
+_SHIPPED_NETWORKS = {
+    "small_gmcem": {},
+    "small_cnn": {},
+    "cifar100_gmcem": {},
+    "mnist_acgan": {"classifier": "resnetpa"},
+}
+
+
+def outputs(workdir):
+    """What a run's models make of its test images."""
+    model, checkpoint = workdir.load()
+    test = splits.reload(model.config, model.data).test
+    found = {"log_probs": model.log_probs(checkpoint.state, test)}
+    if model.algorithm.sample:
+        found["samples"] = model.sampler()(checkpoint.state, test).images
+    return found
+
+
+def layouts(description):
+    """A digest of the checkpoint's names and shapes, for networks that are too large to keep."""
+    digests = {}
+    for name, overrides in _SHIPPED_NETWORKS.items():
+        state = Model(configs.named(name, **overrides), description, 1).template()
+        leaves = sorted(
+            f"{jax.tree_util.keystr(path, simple=True, separator='-')} {leaf.dtype} {leaf.shape}"
+            for path, leaf in jax.tree.leaves_with_path(state)
+        )
+        digests[name] = hashlib.sha256("\n".join(leaves).encode()).hexdigest()[:16]
+    return digests
+
+
+def _write_here():
+    """With relative paths, and without the files that name the machine."""
+    np.savez_compressed("stripes.npz", **tiny.arrays(side=6), class_names=["top", "mid", "low"])
+    code = Path(shutil.copy(Path(__file__).with_name("network.py"), "network.py"))
+    runs = {
+        "network": choice.choose(str(code), **_SETTINGS)._replace(file=code),
+        "gp": choice.choose("small_tick", stride=(1,), **_SETTINGS, **_DEEP_GP),
+    }
+    for name, chosen in runs.items():
+        workdir = Workdir(name)
+        train.train(chosen, workdir)
+        np.savez_compressed(f"{name}_outputs.npz", **outputs(workdir))
+        shutil.rmtree(workdir.tensorboard)
+        for unneeded in ".lock", "report.html":
+            (workdir.path / unneeded).unlink(missing_ok=True)
+        for mark in workdir.checkpoints.rglob("commit_success.txt"):
+            mark.write_text(mark.read_text().replace(f"{Path.cwd()}/", ""))
+    Path("layouts.json").write_text(json.dumps(layouts(workdir.read().data), indent=2) + "\n")
+    code.unlink()
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        with contextlib.chdir(folder):
+            _write_here()
+        for path in filter(Path.is_file, Path(folder).rglob("*")):
+            for local in Path(folder).name, str(SAVED.parents[2]):
+                assert local.encode() not in path.read_bytes(), f"{path} holds {local}"
+        shutil.rmtree(SAVED, ignore_errors=True)
+        shutil.copytree(folder, SAVED)
+
+
+if __name__ == "__main__":
+    main()
