@@ -12,6 +12,8 @@ from flax.linen.dtypes import promote_dtype
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from bda_jax.nets.winograd import TILE, winograd_convolution
+
 Maps: TypeAlias = Float[Array, "B H W C"]
 Filters: TypeAlias = Float[Array, "h w C_in C_out"]
 
@@ -81,7 +83,12 @@ def _fastest_on_cpu(maps: Maps, filters: Filters, stride: int) -> Callable[..., 
     """XLA's CPU convolution, or its gradient, is up to 15 times slower on these shapes."""
     height, width, channels, outputs = filters.shape
     output_pixels = -(-maps.shape[1] // stride) * -(-maps.shape[2] // stride)
-    few_taps = height * width == 1 or height * width * channels <= 32
+    few_taps = height * width == 1 or (height * width * channels <= 32 and stride == 1)
+    is_wide = min(channels, outputs) >= 16 and maps.dtype.itemsize >= 4
+    # Its tiles take several times the maps' memory, which rules it out for large ones.
+    is_moderate = min(maps.shape[1:3]) >= TILE and max(maps.shape[1:3]) <= 64
+    if (height, width, stride) == (3, 3, 1) and is_wide and is_moderate:
+        return winograd_convolution
     if output_pixels <= 16 or few_taps or (stride > 1 and output_pixels <= 64):
         return patches_times_matrix
     if outputs <= 4 and channels >= 64 and stride == 1:
@@ -89,6 +96,8 @@ def _fastest_on_cpu(maps: Maps, filters: Filters, stride: int) -> Callable[..., 
     return plain_convolution
 
 
+# Compiled on its own so that layers of one shape are traced and differentiated once.
+@partial(jax.jit, static_argnames="stride")
 def convolve(maps: Maps, filters: Filters, stride: int = 1) -> Maps:
     """A SAME convolution, in the form that is fastest where it is compiled."""
     on_cpu = _fastest_on_cpu(maps, filters, stride)

@@ -52,6 +52,23 @@ def test_a_rewritten_convolution_equals_the_plain_one(float64, form, side, size,
     )
 
 
+@pytest.mark.parametrize("side", [(4, 4), (9, 6)])
+def test_winograds_convolution_equals_the_plain_one(float64, side):
+    assert_same_function(
+        convolution.winograd_convolution,
+        lambda maps, filters: convolution.plain_convolution(maps, filters, 1),
+        normal(2, *side, 3),
+        normal(3, 3, 3, 2),
+    )
+
+
+def test_winograds_convolution_rounds_little_in_float32():
+    maps, filters = normal(2, 8, 8, 64).astype("f"), normal(3, 3, 64, 16).astype("f") / 24
+    assert convolution._fastest_on_cpu(maps, filters, 1) is convolution.winograd_convolution
+    exact = convolution.plain_convolution(maps, filters, 1)
+    tiny.assert_close(convolution.convolve(maps, filters), exact, 5e-5)
+
+
 @pytest.mark.parametrize(("side", "size"), [((1, 1), 5), ((4, 3), 5), ((3, 4), 3)])
 def test_fused_upsampling_equals_upsampling_then_convolving(float64, side, size):
     assert_same_function(
@@ -66,7 +83,7 @@ def test_fused_upsampling_equals_upsampling_then_convolving(float64, side, size)
 
 @pytest.mark.parametrize(("platform", "expected"), [("cpu", False), ("cuda", True), ("tpu", True)])
 def test_accelerators_keep_their_own_convolution(platform, expected):
-    traced = jax.jit(convolution.convolve).trace(normal(1, 2, 2, 8), normal(3, 3, 8, 8))
+    traced = convolution.convolve.trace(normal(1, 2, 2, 8), normal(3, 3, 8, 8))
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert ("stablehlo.convolution" in text) == expected
 
