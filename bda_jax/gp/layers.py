@@ -9,15 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Key, PRNGKeyArray
 
-from bda_jax.gp.linalg import cholesky, whiten, with_jitter
+from bda_jax.gp.linalg import cholesky, lower_triangular_product, whiten, with_jitter
 from bda_jax.gp.variational import WhitenedGaussian
 from bda_jax.kernels import InducingPatches, Kernel, PatchResponse
 from bda_jax.kernels.distances import matmul
 from bda_jax.kernels.patches import as_images
 from bda_jax.kernels.pytree import PyTree, as_float, static
-from bda_jax.kernels.tiles import map_in_tiles, vary_together
+from bda_jax.kernels.tiles import apply_in_tiles, map_in_tiles, vary_together
 
 DEFAULT_JITTER = 1e-4
+
+# A hidden layer's cost is its K x M x N x P entries of S^T A. Up to this many are kept for the
+# backward pass, which saves a quarter of the arithmetic. More are recomputed, a tile at a time.
+_KEPT_ENTRIES = 2**27
+_CPU_TILE_SIZE = 9 * 2**20
 
 
 class Layer(PyTree):
@@ -64,7 +69,7 @@ class Layer(PyTree):
         """One draw from the marginals for each key. The last axis of `keys` runs over `x`."""
         check_keys(keys, x)
         mean, variance = self.predict(x)
-        noise = for_each_key(lambda key: jax.random.normal(key, mean.shape[1:], mean.dtype), keys)
+        noise = for_each_key(lambda key: standard_normal(key, mean.shape[1:], mean.dtype), keys)
         return mean + standard_deviation(variance) * noise
 
     def _whiten(self, kuf: Float[Array, "M N"]) -> Float[Array, "M N"]:
@@ -81,7 +86,7 @@ class Layer(PyTree):
     def _joint_draw(self, key: PRNGKeyArray, whitened: Array, residual_factor: Array) -> Array:
         """Draws u and then f given u, which takes one factorisation instead of one per output."""
         (size, count), outputs = whitened.shape, self.q.mean.shape[1]
-        noise = jax.random.normal(key, (size + count, outputs), whitened.dtype)
+        noise = standard_normal(key, (size + count, outputs), whitened.dtype)
         explained = matmul(whitened.T, self.q.transform(noise[:size]))
         return explained + matmul(residual_factor, noise[size:])
 
@@ -166,12 +171,21 @@ class ConvLayer(Layer):
     def predict(
         self, x: ArrayLike
     ) -> tuple[Float[Array, "N rows cols K"], Float[Array, "N rows cols K"]]:
-        def one_image(layer: ConvLayer, whitened: Array, image: Array, _: None) -> Any:
-            return layer.q.marginals(whitened, layer.kernel.diag(image)[0])
-
         prior_mean = self.mean_function(x)
-        mean, variance = self._map_images(one_image, x, None, self.q.mean.size)
-        return prior_mean + mean.reshape(prior_mean.shape), variance.reshape(prior_mean.shape)
+        layer, inverse, x = vary_together((self, self._inverse_factor(), as_images(x)))
+        times_inverse, marginals = lower_triangular_product(inverse), layer.q._conditional()
+
+        def on_tile(images: Array) -> tuple[Array, Array]:
+            kuf = jax.lax.collapse(layer.kernel.kuf(layer.inducing, images), 1)
+            mean, variance = marginals(times_inverse(kuf), layer.kernel.diag(images).ravel())
+            shape = (len(images), *prior_mean.shape[1:])
+            return mean.reshape(shape), variance.reshape(shape)
+
+        entries = math.prod(prior_mean.shape[1:]) * len(inverse)
+        if len(x) * entries > _KEPT_ENTRIES:
+            on_tile = jax.checkpoint(on_tile, prevent_cse=False)
+        mean, variance = apply_in_tiles(on_tile, x, entries, _CPU_TILE_SIZE, _KEPT_ENTRIES)
+        return prior_mean + mean, variance
 
     def predict_joint(
         self, x: ArrayLike
@@ -203,9 +217,7 @@ class ConvLayer(Layer):
         self, function: Callable[..., Any], x: ArrayLike, extras: Any, entries_per_patch: int
     ) -> Any:
         """`function(layer, whitened, image[None], extra)` for each image, in tiles."""
-        # With far more patches than inducing patches, inverting L once beats solving each time.
-        inverse = self._whiten(jnp.eye(len(self.q.mean), dtype=self.q.mean.dtype))
-        layer, inverse, x = vary_together((self, inverse, as_images(x)))
+        layer, inverse, x = vary_together((self, self._inverse_factor(), as_images(x)))
 
         def one_image(item: tuple[Array, Any]) -> Any:
             image = item[0][None]
@@ -215,10 +227,19 @@ class ConvLayer(Layer):
         patches = math.prod(self.kernel.geometry.grid_shape(x.shape[1:3]))
         return map_in_tiles(one_image, (x, extras), patches * entries_per_patch, None)
 
+    def _inverse_factor(self) -> Float[Array, "M M"]:
+        """With far more patches than inducing patches, inverting L once beats solving each time."""
+        return self._whiten(jnp.eye(len(self.q.mean), dtype=self.q.mean.dtype))
+
     def _channels_to_maps(self, pixels: Float[Array, "... C"]) -> Float[Array, "... K"]:
         maps = self.q.mean.shape[1]
         feeds = np.arange(pixels.shape[-1])[:, None] % maps == np.arange(maps)
         return matmul(pixels, jnp.asarray(feeds / np.maximum(feeds.sum(0), 1), pixels.dtype))
+
+
+def standard_normal(key: PRNGKeyArray, shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
+    """`jax.random.normal`'s values. Drawn with short axes, they take XLA up to 30 s to compile."""
+    return jax.random.normal(key, (math.prod(shape),), dtype).reshape(shape)
 
 
 def standard_deviation(variance: Array) -> Array:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from bda_jax.gp.layers import standard_deviation
+from bda_jax.gp.layers import standard_deviation, standard_normal
 from bda_jax.kernels.pytree import PyTree, from_log, to_log
 
 
@@ -95,5 +95,5 @@ def antithetic_normal(
     """Standard normal draws in pairs of opposite sign, which cancels an integrand's odd part."""
     if count < 1:
         raise ValueError(f"expected at least one sample, given {count}")
-    half = jax.random.normal(key, ((count + 1) // 2, *shape), dtype)
+    half = standard_normal(key, ((count + 1) // 2, *shape), dtype)
     return jnp.concatenate([half, -half])[:count]

@@ -1,5 +1,8 @@
 """Cholesky factors and whitening that survive float32."""
 
+import itertools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -9,6 +12,7 @@ from jaxtyping import Array, Float
 from bda_jax.kernels.distances import matmul
 
 _RETRIES = 8
+_MIN_BLOCK_ROWS = 128
 
 
 def with_jitter(covariance: Float[Array, "M M"], amount: Float[Array, " M"]) -> Float[Array, "M M"]:
@@ -58,6 +62,14 @@ def _whiten_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> 
     whitened = solve_triangular(factor, primals[1], lower=True)
     through_kuu = matmul(_relative_change(factor, tangents[0]), whitened)
     return whitened, solve_triangular(factor, tangents[1], lower=True) - through_kuu
+
+
+def lower_triangular_product(matrix: Float[Array, "M M"]) -> Callable[[Array], Array]:
+    """`x -> matrix @ x`, in blocks of rows that skip most of the zeros."""
+    count = max(len(matrix) // _MIN_BLOCK_ROWS, 1)
+    bounds = itertools.pairwise(len(matrix) * i // count for i in range(count + 1))
+    blocks = [matrix[start:stop, :stop] for start, stop in bounds]
+    return lambda x: jnp.concatenate([matmul(block, x[: block.shape[1]]) for block in blocks])
 
 
 def _relative_change(factor: Array, change: Array) -> Array:

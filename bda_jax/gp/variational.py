@@ -5,6 +5,7 @@ The inducing variables are u = L v with L L^T = Kuu, so the prior is v ~ N(0, I)
 """
 
 import itertools
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +16,7 @@ from bda_jax.kernels.pytree import PyTree, as_float, from_log, to_log
 
 # These two fix the shapes of saved parameters: changing them changes the workdir format.
 _MAX_STRIPS = 8
-_MIN_STRIP_WIDTH = 64
+_MIN_STRIP_WIDTH = 48
 
 
 class WhitenedGaussian(PyTree):
@@ -75,14 +76,26 @@ class WhitenedGaussian(PyTree):
         self, whitened: Float[Array, "M N"], prior_variance: Float[Array, " N"]
     ) -> tuple[Float[Array, "N K"], Float[Array, "N K"]]:
         """The mean A^T m_k and the variance diag(Kff - A^T A + A^T S_k S_k^T A)."""
-        variance = jnp.maximum(prior_variance - jnp.sum(whitened**2, axis=0), 0)
-        squared_scale = from_log(self.log_scale) ** 2
-        for start, stop, strip in self._unit_strips():
-            # Nothing cancels in a sum of squares, so this largest product needs no extra precision.
-            projected = strip.reshape(-1, strip.shape[2]) @ whitened[start:]
-            projected = projected.reshape(*strip.shape[:2], whitened.shape[1])
-            variance += jnp.sum(squared_scale[:, start:stop, None] * projected**2, axis=1)
-        return matmul(whitened.T, self.mean), variance.T
+        return self._conditional()(whitened, prior_variance)
+
+    def _conditional(self) -> Callable[[Array, Array], tuple[Array, Array]]:
+        """`marginals`, with the work that depends on q alone done once, ahead of a loop."""
+        scale, outputs = from_log(self.log_scale), self.mean.shape[1]
+        strips = [
+            (start, (scale[:, start:stop, None] * strip).reshape(-1, strip.shape[2]))
+            for start, stop, strip in self._unit_strips()
+        ]
+
+        def marginals(whitened: Array, prior_variance: Array) -> tuple[Array, Array]:
+            variance = jnp.maximum(prior_variance - jnp.sum(whitened**2, axis=0), 0)
+            for start, strip in strips:
+                # Nothing cancels in a sum of squares, so this product needs no extra precision.
+                projected = strip @ whitened[start:]
+                projected = projected.reshape(outputs, len(strip) // outputs, whitened.shape[1])
+                variance += jnp.sum(jnp.square(projected), axis=1)
+            return matmul(whitened.T, self.mean), variance.T
+
+        return marginals
 
     def joint(
         self, whitened: Float[Array, "M N"], prior_covariance: Float[Array, "N N"]

@@ -24,16 +24,36 @@ def map_in_tiles(
     A tile has as many items as fit in `tile_size` entries, and at least one. None picks the size
     for the back end that the computation is compiled for.
     """
-    count = len(jax.tree.leaves(batch)[0])
+
+    def on_tile(tile: Any) -> Any:
+        if _count(tile) != 1:
+            return jax.vmap(function)(tile)
+        result = function(jax.tree.map(lambda leaf: leaf[0], tile))
+        return jax.tree.map(lambda leaf: leaf[None], result)
+
+    sizes = tile_size or CPU_TILE_SIZE, tile_size or ACCELERATOR_TILE_SIZE
+    return apply_in_tiles(
+        jax.checkpoint(on_tile, prevent_cse=False), batch, entries_per_item, *sizes
+    )
+
+
+def apply_in_tiles(
+    function: Callable[[Any], Any],
+    batch: Any,
+    entries_per_item: int,
+    cpu_tile_size: int,
+    accelerator_tile_size: int,
+) -> Any:
+    """`function(batch)`, a tile at a time, for a function that treats each item apart."""
+    count = _count(batch)
     if count == 0:
-        return jax.vmap(function)(batch)
+        return function(batch)
 
     def items_per_tile(size: int) -> int:
         num_tiles = -(-count // max(size // max(entries_per_item, 1), 1))
         return -(-count // num_tiles)
 
-    on_cpu = items_per_tile(tile_size or CPU_TILE_SIZE)
-    elsewhere = items_per_tile(tile_size or ACCELERATOR_TILE_SIZE)
+    on_cpu, elsewhere = items_per_tile(cpu_tile_size), items_per_tile(accelerator_tile_size)
     if on_cpu == elsewhere:
         return _map(function, on_cpu, batch)
     return lax.platform_dependent(
@@ -43,15 +63,18 @@ def map_in_tiles(
     )
 
 
+def _count(batch: Any) -> int:
+    return len(jax.tree.leaves(batch)[0])
+
+
 def _map(function: Callable[[Any], Any], items_per_tile: int, batch: Any) -> Any:
-    if items_per_tile == 1:
-        return lax.map(jax.checkpoint(function, prevent_cse=False), batch)
-    count = len(jax.tree.leaves(batch)[0])
-    # Filling the last tile with repeats compiles one loop body, where a remainder would need two.
-    indices = jnp.minimum(jnp.arange(count + -count % items_per_tile), count - 1)
-    tiles = jax.tree.map(lambda leaf: leaf[indices.reshape(-1, items_per_tile)], batch)
-    results = lax.map(jax.checkpoint(jax.vmap(function), prevent_cse=False), tiles)
-    return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[:count], results)
+    count = _count(batch)
+    if count % items_per_tile:
+        # Filling the last tile with repeats compiles one loop body; a remainder would need two.
+        indices = jnp.minimum(jnp.arange(count + -count % items_per_tile), count - 1)
+        batch = jax.tree.map(lambda leaf: leaf[indices], batch)
+    tiles = jax.tree.map(lambda leaf: leaf.reshape(-1, items_per_tile, *leaf.shape[1:]), batch)
+    return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[:count], lax.map(function, tiles))
 
 
 def vary_together(tree: Tree) -> Tree:

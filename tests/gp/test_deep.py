@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from bda_jax import gp, kernels
+from bda_jax.gp import layers, linalg
 from tests.kernels.support import assert_close, run, uniform
 
 KEY = jax.random.key(0)
@@ -37,6 +38,28 @@ def test_a_hidden_layer_is_a_sparse_gp_on_patches_plus_the_centre_pixel(float64)
     covariance = kff + whitened.T @ (factor @ factor.mT - np.eye(3)) @ whitened
     variance = np.diagonal(covariance, axis1=1, axis2=2).T.reshape(2, 3, 2)
     assert_close([value[1] for value in (*marginal, *joint)], [mean, variance, mean, covariance])
+
+
+def test_a_hidden_layer_too_large_to_keep_is_recomputed_in_tiles(float64, monkeypatch):
+    def gradient_and_memory():
+        def total(layer, x):
+            return sum(jax.numpy.sin(moment).sum() for moment in layer.predict(x))
+
+        compiled = jax.jit(jax.grad(total, (0, 1))).lower(layer, x).compile()
+        return compiled(layer, x), compiled.memory_analysis().temp_size_in_bytes
+
+    layer, x = hidden_layer(), uniform(4, 31, 9, 9, 1)
+    kept, kept_bytes = gradient_and_memory()
+    monkeypatch.setattr(layers, "_KEPT_ENTRIES", 800)
+    monkeypatch.setattr(layers, "_CPU_TILE_SIZE", 800)
+    recomputed, recomputed_bytes = gradient_and_memory()
+    assert_close(recomputed, kept)
+    assert recomputed_bytes < kept_bytes / 2
+
+
+def test_a_triangular_product_in_blocks_equals_the_dense_one(float64):
+    matrix, x = np.tril(uniform(0, 385, 385)), uniform(1, 385, 2)
+    assert_close(run(lambda m, x: linalg.lower_triangular_product(m)(x), matrix, x), matrix @ x)
 
 
 def test_channels_beyond_the_maps_are_averaged():
