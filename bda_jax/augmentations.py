@@ -5,30 +5,22 @@ from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.ndimage import map_coordinates
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from bda_jax.interfaces import Batch, Images, Keys, Scalar
+from bda_jax.parallel import fold_keys
+from bda_jax.resampling import Image, affine_points, resample, rotation
+from bda_jax.trivial_augment import Operation, operate
 
-__all__ = ["Augmentation", "pmda"]
+__all__ = ["Augmentation", "pmda", "standard", "trivial"]
 
 Augmentation: TypeAlias = Callable[[Keys, Batch], Images]
 """`(keys, batch) -> images`, which keep the batch's labels."""
 
 
-def rotate_and_shift(
-    image: Float[Array, "H W C"], radians: Scalar, shift: Float[Array, " 2"]
-) -> Float[Array, "H W C"]:
+def rotate_and_shift(image: Image, radians: Scalar, shift: Float[Array, " 2"]) -> Image:
     """Rotate anticlockwise about the centre, then move by (rows, columns); edges repeat."""
-    height, width, _ = image.shape
-    rows = jnp.arange(height)[:, None] - (height - 1) / 2 - shift[0]
-    columns = jnp.arange(width)[None, :] - (width - 1) / 2 - shift[1]
-    cos, sin = jnp.cos(radians), jnp.sin(radians)
-    source = [
-        cos * rows + sin * columns + (height - 1) / 2,
-        cos * columns - sin * rows + (width - 1) / 2,
-    ]
-    return jax.vmap(lambda plane: map_coordinates(plane, source, 1, "nearest"), 2, 2)(image)
+    return resample(image, affine_points(image, rotation(radians), shift))
 
 
 def pmda(
@@ -46,14 +38,12 @@ def pmda(
     if copies is not None and copies < 1:
         raise ValueError(f"copies must be None or at least 1, given {copies}")
 
-    def transform(key: PRNGKeyArray, image: Float[Array, "H W C"]) -> Float[Array, "H W C"]:
+    def transform(key: PRNGKeyArray, image: Image) -> Image:
         uniform = jax.random.uniform(key, (3,), image.dtype, minval=-1, maxval=1)
         shift = uniform[1:] * max_shift * jnp.array(image.shape[:2])
         return rotate_and_shift(image, jnp.deg2rad(uniform[0] * max_degrees), shift)
 
-    def one_image(
-        key: PRNGKeyArray, image: Float[Array, "H W C"], index: Int[Array, ""]
-    ) -> Float[Array, "H W C"]:
+    def one_image(key: PRNGKeyArray, image: Image, index: Int[Array, ""]) -> Image:
         if copies is None:
             return transform(key, image)
         copy = jax.random.randint(key, (), 0, copies + 1)
@@ -61,3 +51,39 @@ def pmda(
         return jnp.where(copy == 0, image, transform(copy_key, image))
 
     return lambda keys, batch: jax.vmap(one_image)(keys, batch.images, batch.ids)
+
+
+def standard(*, flip: bool, max_shift: float = 0.125) -> Augmentation:
+    """A crop of the padded image, which is a shift by whole pixels, and a mirror image by halves.
+
+    Args:
+        max_shift: The padding, as a fraction of the height and width. It repeats the edges.
+    """
+
+    def one_image(key: PRNGKeyArray, image: Image) -> Image:
+        uniform = jax.random.uniform(key, (3,))
+        padding = jnp.round(max_shift * jnp.array(image.shape[:2]))
+        shift = (jnp.floor(uniform[:2] * (2 * padding + 1)) - padding).astype(jnp.int32)
+        rows, columns = (jnp.arange(image.shape[axis]) + shift[axis] for axis in range(2))
+        columns = jnp.where(flip & (uniform[2] < 0.5), columns[::-1], columns)
+        return image.take(rows, axis=0, mode="clip").take(columns, axis=1, mode="clip")
+
+    return lambda keys, batch: jax.vmap(one_image)(keys, batch.images)
+
+
+def trivial(*, flip: bool, max_shift: float = 0.125, strength: float = 1.0) -> Augmentation:
+    """TrivialAugment: `standard`, then one of 14 operations at a uniform magnitude.
+
+    Args:
+        strength: The largest magnitude, where 1 is RandAugment's: 30 degrees, for example.
+    """
+    crop = standard(flip=flip, max_shift=max_shift)
+
+    def one_image(key: PRNGKeyArray, image: Image) -> Image:
+        choice, magnitude = jax.random.uniform(key, (2,))
+        operation = (choice * len(Operation)).astype(jnp.int32)
+        return operate(image, operation, strength * (2 * magnitude - 1))
+
+    return lambda keys, batch: jax.vmap(one_image)(
+        fold_keys(keys, 1), crop(fold_keys(keys, 0), batch)
+    )

@@ -45,6 +45,8 @@ def acgan(
     The other arguments are those of `gmcem`.
     """
     learning.require_positive(num_train=num_train, synthetic_ratio=synthetic_ratio)
+    if generator.log_prob is not None:
+        raise ValueError("acgan needs a generator whose images have gradients, not a log_prob")
     label_logits = synthesis.label_logits(num_classes, class_frequencies)
 
     def split(outputs: Float[Array, "S B K+1"]) -> tuple[Float[Array, "S B K"], Float[Array, "B"]]:

@@ -25,6 +25,9 @@ from bda_jax.interfaces import (
 )
 from bda_jax.parallel import batch_mean, fold_keys, image_keys
 
+_COSTS = "costs"
+"""Among a loss's metrics, each image's part in the generator's loss."""
+
 
 def gmcem(
     classifier: Classifier,
@@ -50,6 +53,8 @@ def gmcem(
 
     and the authenticator on J_AG, and then updates the generator through those two, on the same
     samples. The weights sum to 1, so samples are no further observations against the penalty.
+    A generator with a `log_prob` is updated by the score function, from the losses of those two
+    updates, with no further pass through either network.
 
     Args:
         num_train: The size of the real training set.
@@ -96,7 +101,7 @@ def gmcem(
         synthetic = batch_mean(per_image, both.is_synthetic, axis_name)
         total = (1 - weight) * real + weight * synthetic + classifier.penalty(params) / num_train
         metrics = {"classifier_loss": total, "real_loss": real, "synthetic_loss": synthetic}
-        return total, (state, metrics | classifier.summary(params))
+        return total, (state, metrics | classifier.summary(params) | {_COSTS: per_image})
 
     def authenticator_loss(
         state: ModelState, both: synthesis.Pool, params: Params
@@ -104,7 +109,7 @@ def gmcem(
         keys, labels = fold_keys(both.keys, Stream.AUTHENTICATOR), both.label_probs.argmax(axis=1)
         logits, state = authenticator.apply(params, state, keys, both.images, labels, both.mask)
         total = synthesis.authentication_loss(logits, both, axis_name)
-        return total, (state, {"authenticator_loss": total})
+        return total, (state, {"authenticator_loss": total, _COSTS: losses.judged_real(logits)})
 
     def step(key: PRNGKeyArray, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         assert state.generator is not None and state.authenticator is not None
@@ -154,8 +159,14 @@ def gmcem(
             )
             return class_logits, real_logits
 
-        new_generator, generator_metrics = synthesis.update_generator(
-            judge, drawn, state.generator, generator_optimizer, axis_name
+        costs = classifier_metrics.pop(_COSTS) + authenticator_metrics.pop(_COSTS)
+        if drawn.log_prob is None:
+            update = partial(synthesis.update_generator, judge)
+        else:
+            costs = costs.reshape(1 + synthetic_ratio, -1)[1:]
+            update = partial(synthesis.update_generator_by_score, costs)
+        new_generator, generator_metrics = update(
+            drawn, state.generator, generator_optimizer, axis_name
         )
         metrics = classifier_metrics | authenticator_metrics | generator_metrics
         new_state = TrainState(state.step + 1, new_classifier, new_generator, new_authenticator)

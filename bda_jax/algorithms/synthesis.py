@@ -44,6 +44,7 @@ class Draw(NamedTuple):
     mask: Mask
     generator_state: ModelState
     pullback: Callable[[Samples], tuple[Params]]
+    log_prob: Callable[[Params], Float[Array, " M"]] | None
 
 
 class Pool(NamedTuple):
@@ -87,9 +88,15 @@ def draw(
         fold_keys(keys, Stream.LABEL), label_logits
     )
 
+    noise_keys = fold_keys(keys, Stream.NOISE)
+
+    def log_prob(params: Params) -> Float[Array, " M"]:
+        assert generator.log_prob is not None
+        return generator.log_prob(params, noise_keys, labels, sources)
+
     def generate(params: Params) -> tuple[Samples, ModelState]:
         images, label_probs, regulariser, state = generator.apply(
-            params, learner.state, fold_keys(keys, Stream.NOISE), labels, sources
+            params, learner.state, noise_keys, labels, sources
         )
         expected = sources.images.shape, (len(labels), len(label_logits))
         if (images.shape, label_probs.shape) != expected:
@@ -101,7 +108,9 @@ def draw(
 
     # Keeping the pullback lets one forward pass serve both halves of the step.
     samples, pullback, state = jax.vjp(generate, learner.params, has_aux=True)
-    return Draw(samples, keys, sources.mask, state, pullback)
+    return Draw(
+        samples, keys, sources.mask, state, pullback, log_prob if generator.log_prob else None
+    )
 
 
 def pool(keys: Keys, batch: Batch, drawn: Draw) -> Pool:
@@ -150,6 +159,38 @@ def update_generator(
     learner = learning.apply_gradients(
         learner, gradients, drawn.generator_state, optimizer, axis_name
     )
+    return learner, {"generator_loss": value}
+
+
+def update_generator_by_score(
+    costs: Float[Array, "ratio N"],
+    drawn: Draw,
+    learner: Learner,
+    optimizer: optax.GradientTransformation,
+    axis_name: str | None,
+) -> tuple[Learner, Metrics]:
+    """One step on the same loss, with the gradient (1/M) sum_m (c_m - b_m) grad log q(z_m).
+
+    c_m = l_C + l_A is a sample's cost, which the other networks' updates have already found. The
+    baseline b_m is the mean cost of the other samples of the same real image, or of the batch.
+    """
+    log_prob, ratio = drawn.log_prob, len(costs)
+    assert log_prob is not None
+    if ratio > 1:
+        advantages = (costs - costs.mean(axis=0)) * ratio / (ratio - 1)
+    else:
+        advantages = costs - batch_mean(costs[0], drawn.mask, axis_name)
+
+    def loss(samples: Samples, params: Params) -> Scalar:
+        per_sample = advantages.ravel() * log_prob(params) + samples.regulariser
+        return batch_mean(per_sample, drawn.mask, axis_name)
+
+    to_samples, direct = jax.grad(loss, (0, 1))(drawn.samples, learner.params)
+    gradients = jax.tree.map(jnp.add, direct, *drawn.pullback(to_samples))
+    learner = learning.apply_gradients(
+        learner, gradients, drawn.generator_state, optimizer, axis_name
+    )
+    value = batch_mean(costs.ravel() + drawn.samples.regulariser, drawn.mask, axis_name)
     return learner, {"generator_loss": value}
 
 

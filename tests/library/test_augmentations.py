@@ -2,8 +2,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from PIL import Image, ImageEnhance, ImageOps
 
 from bda_jax import Batch, augmentations
+from bda_jax.trivial_augment import Operation, operate
 
 KEYS = jax.random.split(jax.random.key(0), 300)
 
@@ -42,3 +44,45 @@ def test_pmda_fills_the_papers_ranges_and_never_flips():
     shift = np.abs(dots.mean(axis=0) - [20, 30]).max(axis=0)
     degrees = np.abs(np.rad2deg(np.arctan2(*(dots[1] - dots[0]).T))).max()
     np.testing.assert_allclose([*shift, degrees], [4.1, 6.1, 10], rtol=0.05)
+
+
+@pytest.mark.parametrize("flip", [False, True])
+def test_standard_gives_every_crop_of_the_padded_image_and_nothing_else(flip):
+    image = np.random.default_rng(0).uniform(-1, 1, (8, 9, 2)).astype(np.float32)
+    padded = np.pad(image, ((1, 1), (1, 1), (0, 0)), "edge")
+    crops = [padded[row : row + 8, column : column + 9] for row, column in np.ndindex(3, 3)]
+    crops += [crop[:, ::-1] for crop in crops] if flip else []
+    seen = jax.jit(augmentations.standard(flip=flip))(KEYS, repeated(image))
+    np.testing.assert_array_equal(np.unique(np.asarray(seen), axis=0), np.unique(crops, axis=0))
+
+
+IN_PILLOW = {
+    Operation.IDENTITY: lambda image: image,
+    Operation.ROTATE: lambda image: image.rotate(15, Image.Resampling.BILINEAR),
+    Operation.SHEAR_ROWS: lambda image: affine(image, 1, 0, 0, 0.15, 1, -2.4),
+    Operation.SHEAR_COLUMNS: lambda image: affine(image, 1, 0.15, -2.4, 0, 1, 0),
+    Operation.SHIFT_ROWS: lambda image: affine(image, 1, 0, 0, 0, 1, -5),
+    Operation.SHIFT_COLUMNS: lambda image: affine(image, 1, 0, -5, 0, 1, 0),
+    Operation.BRIGHTNESS: lambda image: ImageEnhance.Brightness(image).enhance(1.45),
+    Operation.COLOUR: lambda image: ImageEnhance.Color(image).enhance(1.45),
+    Operation.CONTRAST: lambda image: ImageEnhance.Contrast(image).enhance(1.45),
+    Operation.SHARPNESS: lambda image: ImageEnhance.Sharpness(image).enhance(1.45),
+    Operation.POSTERISE: lambda image: ImageOps.posterize(image, 6),
+    Operation.SOLARISE: lambda image: ImageOps.solarize(image, 128),
+    Operation.AUTOCONTRAST: ImageOps.autocontrast,
+    Operation.EQUALISE: ImageOps.equalize,
+}
+
+
+def affine(image, *coefficients):
+    kind = Image.Transform.AFFINE
+    return image.transform(image.size, kind, coefficients, Image.Resampling.BILINEAR)
+
+
+@pytest.mark.parametrize("operation", Operation)
+def test_each_trivial_operation_matches_pillow(operation):
+    pixels = (30 + 180 * np.random.default_rng(0).random((32, 32, 3)) ** 2).astype(np.uint8)
+    ours = jax.jit(operate)(pixels.astype(np.float32) / 127.5 - 1, int(operation), 0.5)
+    expected = np.asarray(IN_PILLOW[operation](Image.fromarray(pixels)))
+    # Pillow truncates to whole levels, and fills with black where we repeat the edges.
+    np.testing.assert_allclose((ours[6:-6, 6:-6] + 1) * 127.5, expected[6:-6, 6:-6], atol=2)

@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from bda_jax import Batch, algorithms, gp
+from bda_jax import Batch, algorithms, gp, warps
 from tests import tiny
 
 AXIS = "devices"
@@ -54,6 +54,7 @@ def assert_same_update(make, count, size, spreads=(under_pmap, under_shard_map))
     [
         ("gmcem", {}, 10),
         ("gmcem", {"synthetic_ratio": 4, "real_statistics": True}, 5),  # A device is all padding.
+        ("gmcem", {"generator": warps.warp_generator(tiny.CLASSES), "synthetic_ratio": 3}, 10),
         ("acgan", {}, 10),
         ("pmda", {}, 10),
     ],
