@@ -57,6 +57,10 @@ class Model:
     def _key(self, stream: _Stream) -> PRNGKeyArray:
         return jax.random.fold_in(jax.random.key(self.config.seed), stream)
 
+    @property
+    def predict_key(self) -> PRNGKeyArray:
+        return self._key(_Stream.PREDICT)
+
     def init(self, train: Split) -> TrainState:
         rows = feed.epoch_order(self.config.seed, 0, len(train.labels))[:_INIT_IMAGES]
         batch = feed.as_batch(train.take(rows), rows)
@@ -128,7 +132,7 @@ class Model:
 
     @functools.cached_property
     def log_probs(self) -> Callable[[TrainState, Split], Float[np.ndarray, "N K"]]:
-        key = self._key(_Stream.PREDICT)
+        key = self.predict_key
         return self._over_split(
             lambda state, batch: self.algorithm.predict(key, state, batch.images)
         )
@@ -138,7 +142,7 @@ class Model:
 
     def objective(self, state: TrainState, train: Split) -> float:
         """The training objective summed over `train`: a GP's negative ELBO."""
-        per_image = functools.partial(self.algorithm.objective, self._key(_Stream.PREDICT))
+        per_image = functools.partial(self.algorithm.objective, self.predict_key)
         return float(self._over_split(per_image)(state, train).sum(dtype=np.float64))
 
     def sampler(self, seed: int = 0) -> Callable[[TrainState, Split], Split]:

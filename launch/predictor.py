@@ -14,7 +14,6 @@ from bda_jax import TrainState
 from launch import validation
 from launch.data import feed, splits
 from launch.data.arrays import Split
-from launch.model import _Stream
 from launch.workdir import Workdir
 
 __all__ = ["Predictor", "load"]
@@ -73,6 +72,6 @@ def load(workdir: str | Path) -> Predictor:
 
     @jax.jit
     def log_probs(state: TrainState, images: Float[Array, "N H W C"]) -> Float[Array, "N K"]:
-        return model.algorithm.predict(model._key(_Stream.PREDICT), state, images)
+        return model.algorithm.predict(model.predict_key, state, images)
 
     return Predictor(temperature, model.data, functools.partial(log_probs, jax.device_put(state)))

@@ -95,6 +95,12 @@ def _require_one_run(chosen: Choice, data: Dataset) -> None:
     )
 
 
+def located(chosen: Choice) -> Choice:
+    """With its data named in a way that holds from any folder."""
+    data = sources.canonical(chosen.config.data)
+    return chosen._replace(config=dataclasses.replace(chosen.config, data=data))
+
+
 def train(chosen: Choice, workdir: Workdir) -> dict[str, Any]:
     """Bring the run in `workdir` to `config.steps`, and write and return its result.
 
@@ -152,9 +158,7 @@ def main(arguments: Sequence[str]) -> None:
     command.parse(values, arguments, f"{__doc__}\nConfigs:\n{presets.listing()}")
     assert name.value is not None
 
-    chosen = choice.choose(name.value, **choice.overrides(values))
-    located = dataclasses.replace(chosen.config, data=sources.canonical(chosen.config.data))
-    chosen = chosen._replace(config=located)
+    chosen = located(choice.choose(name.value, **choice.overrides(values)))
     if not (chosen.file or chosen.name.startswith("small_") or devices.has_accelerator()):
         notice(
             f"No accelerator was found, and {chosen.name} has the paper's size: on a CPU it takes "

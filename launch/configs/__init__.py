@@ -2,7 +2,8 @@
 
 from launch.configs.base import Config, Task, setting
 from launch.configs.classifiers import GPConfig, NetworkConfig
-from launch.configs.methods import AcganConfig, GmcemConfig, GmcemGPConfig, PmdaConfig
+from launch.configs.fixed import PmdaConfig, StandardConfig, TrivialConfig
+from launch.configs.methods import AcganConfig, GmcemConfig, GmcemGPConfig
 from launch.configs.presets import named
 
 __all__ = [
@@ -13,7 +14,9 @@ __all__ = [
     "GmcemGPConfig",
     "NetworkConfig",
     "PmdaConfig",
+    "StandardConfig",
     "Task",
+    "TrivialConfig",
     "named",
     "setting",
 ]

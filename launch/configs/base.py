@@ -9,6 +9,7 @@ import optax
 from jax.typing import DTypeLike
 
 from bda_jax import Algorithm, Classifier, algorithms
+from bda_jax.augmentations import Augmentation
 from launch.console import UserError
 
 SHIPPED_SAMPLE = "fashion_sample"
@@ -99,11 +100,20 @@ class Config:
         """The classifier's optimiser."""
         raise NotImplementedError
 
+    def make_augmentation(self, task: Task) -> Augmentation | None:
+        """A fixed transformation of each batch, for a method without a generator."""
+        return None
+
+    def describe_generator(self, params: Any, task: Task) -> dict[str, list[float]]:
+        """What the generator has learned, for the report: by title, a value for each class."""
+        return {}
+
     def make_algorithm(self, task: Task) -> Algorithm:
         return algorithms.plain(
             self.make_classifier(task, task.num_classes),
             self.make_optimizer(task),
             num_train=task.num_train,
+            augmentation=self.make_augmentation(task),
             axis_name=task.axis_name,
         )
 

@@ -68,6 +68,16 @@ class _IntegerList(flags.ArgumentParser):
         return tuple(int(entry) for entry in argument.strip("()[], ").split(","))
 
 
+class _OneOf(flags.ArgumentParser):
+    def __init__(self, choices: tuple[Any, ...]) -> None:
+        self._choices = {str(choice).lower(): choice for choice in choices}
+
+    def parse(self, argument: Any) -> Any:
+        if str(argument).lower() not in self._choices:
+            raise ValueError(f"value should be one of <{'|'.join(self._choices)}>")
+        return self._choices[str(argument).lower()]
+
+
 def define_flags(config: Config, values: flags.FlagValues) -> None:
     """A `--config.FIELD` flag for each field."""
     parsers: dict[Any, flags.ArgumentParser] = {
@@ -82,7 +92,9 @@ def define_flags(config: Config, values: flags.FlagValues) -> None:
         if kind is bool:
             flags.DEFINE_bool(name, default, help, values)
         elif typing.get_origin(kind) is Literal:
-            flags.DEFINE_enum(name, default, typing.get_args(kind), help, values)
+            choices = typing.get_args(kind)
+            help = f"<{'|'.join(map(str, choices)).lower()}>: {help}"
+            flags.DEFINE(_OneOf(choices), name, default, help, values)
         elif kind is str:
             flags.DEFINE_string(name, default, help, values)
         else:

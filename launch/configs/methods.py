@@ -1,33 +1,14 @@
-"""The ways to augment. Those that train a generator combine with either kind of classifier."""
+"""The methods that train a generator. GMCEM combines with either kind of classifier."""
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import optax
 
-from bda_jax import Algorithm, Authenticator, Generator, algorithms, augmentations, nets
+from bda_jax import Algorithm, Authenticator, Generator, algorithms, nets, warps
 from launch.configs.base import Config, Task, setting
 from launch.configs.classifiers import GPConfig, NetworkConfig
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class PmdaConfig(NetworkConfig):
-    """Rotations and shifts of the real images."""
-
-    synthetic_ratio: int = setting(1, "Copies of each image: 1, 4, 9 give 2x, 5x, 10x.", 1)
-    fresh: bool = setting(False, "Transform every image afresh, in place of the fixed copies.")
-
-    def make_algorithm(self, task: Task) -> Algorithm:
-        return algorithms.plain(
-            self.make_classifier(task, task.num_classes),
-            self.make_optimizer(task),
-            num_train=task.num_train,
-            augmentation=augmentations.pmda(
-                None if self.fresh else self.synthetic_ratio, seed=self.seed
-            ),
-            axis_name=task.axis_name,
-        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,6 +50,10 @@ class AcganConfig(_Generative, NetworkConfig):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Gmcem(_Generative):
+    generator: Literal["paper", "small", "warp"] = setting(  # type: ignore[assignment]
+        "paper", "The generator: a network on noise, or learned warps of real images."
+    )
+    entropy_weight: float = setting(0.4, "How strongly the warps' ranges are widened.", 0)
     authenticator: Literal["paper", "small"] = setting("paper", "The authenticator.")
     authenticator_optimizer: Literal["sgd", "adam"] = setting("sgd", "Its optimiser.")
     authenticator_rate: float = setting(0.01, "Its rate, at its peak.", 0)
@@ -77,11 +62,26 @@ class _Gmcem(_Generative):
     ramp: float = setting(0.0, "The share of the steps over which that weight rises from 0.", 0, 1)
     real_statistics: bool = setting(False, "Take batch statistics from real images only.")
 
+    def make_generator(self, task: Task) -> Generator:
+        if self.generator != "warp":
+            return super().make_generator(task)
+        return warps.warp_generator(task.num_classes, entropy_weight=self.entropy_weight)
+
+    def describe_generator(self, params: Any, task: Task) -> dict[str, list[float]]:
+        if not isinstance(params, warps.Warps):
+            return {}
+        return {
+            f"{name.replace('_', ' ')} {'°' if name == 'rotation' else '%'}": values.tolist()
+            for name, values in warps.learned_ranges(params, task.image_shape[2]).items()
+        }
+
     def make_authenticator(self, task: Task) -> Authenticator:
+        # Telling a warp from a real image takes less than teaching a generator to draw.
+        width = 8 if self.generator == "warp" else 16
         module = (
             nets.PaperAuthenticator(dtype=task.dtype)
             if self.authenticator == "paper"
-            else nets.SmallAuthenticator(task.num_classes, dtype=task.dtype)
+            else nets.SmallAuthenticator(task.num_classes, width, dtype=task.dtype)
         )
         return nets.as_authenticator(module, axis_name=task.axis_name)
 

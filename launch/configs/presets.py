@@ -5,7 +5,8 @@ from typing import Any
 from launch.command import suggestion
 from launch.configs.base import SHIPPED_SAMPLE, Config
 from launch.configs.classifiers import GPConfig, NetworkConfig
-from launch.configs.methods import AcganConfig, GmcemConfig, GmcemGPConfig, PmdaConfig
+from launch.configs.fixed import PmdaConfig, StandardConfig, TrivialConfig
+from launch.configs.methods import AcganConfig, GmcemConfig, GmcemGPConfig
 from launch.console import UserError
 
 Settings = dict[str, Any]
@@ -20,7 +21,10 @@ SOURCES = {
 _METHODS: dict[str, type[Config]] = {
     "plain": NetworkConfig,
     "pmda": PmdaConfig,
+    "standard": StandardConfig,
+    "trivial": TrivialConfig,
     "gmcem": GmcemConfig,
+    "gmcem_warp": GmcemConfig,
     "acgan": AcganConfig,
     "cnn": NetworkConfig,
     "convgp": GPConfig,
@@ -75,6 +79,9 @@ def _small_settings(method: str, depth: int, warm: bool) -> Settings:
     else:
         settings |= {"classifier": "small_cnn", "optimizer": "adam", "learning_rate": 5e-3}
         settings["calibrate"] = True
+        # Every method's update has 128 images, of which a generator's samples are a part.
+        settings["batch_size"] = 128 if method in _FIXED else 64
+    settings |= _FIXED.get(method, {})
     if method in ("gmcem", "gmcem_tick", "acgan"):
         settings |= {"generator": "small", "generator_rate": 1e-3, "uniform_labels": False}
     if method == "gmcem":
@@ -90,6 +97,27 @@ def _small_settings(method: str, depth: int, warm: bool) -> Settings:
     return settings
 
 
+def _warp_settings(images_per_update: int) -> Settings:
+    return {
+        "batch_size": images_per_update // 4,
+        "synthetic_ratio": 3,
+        "synthetic_weight": 0.9,
+        "ramp": 0.0,
+        "real_statistics": False,
+        "generator": "warp",
+        "generator_rate": 0.03,
+        "authenticator": "small",
+        "authenticator_optimizer": "adam",
+        "authenticator_rate": 1e-3,
+    }
+
+
+_FIXED: dict[str, Settings] = {
+    "plain": {},
+    "pmda": {"fresh": True},
+    "standard": {"max_shift": 0.07},
+    "trivial": {"max_shift": 0.07},
+}
 _DROPOUT_CNN: Settings = {
     "classifier": "dropout_cnn",
     "optimizer": "adam",
@@ -100,18 +128,23 @@ _DROPOUT_CNN: Settings = {
 
 
 def named(name: str, **overrides: Any) -> Config:
-    """The config called `name`, with `overrides`. A GP's other defaults follow its `depth`."""
+    """The config called `name`, with `overrides`. Other defaults follow `depth` and `generator`."""
     if name not in NAMES:
         raise UserError(
             f"Unknown config {name!r}.{suggestion(name, NAMES)} "
             f"Give a .py file, or one of:\n{listing()}"
         )
     preset, method = name.split("_", 1)
+    if method == "gmcem_warp":
+        method, overrides = "gmcem", {"generator": "warp"} | overrides
     depth = overrides.get("depth", 1)
     if preset == "small":
         settings = _small_settings(method, depth, bool(overrides.get("warm_start")))
     else:
         settings = _paper_settings(preset, method, depth)
+    if method.startswith("gmcem") and overrides.get("generator") == "warp":
+        is_small_network = preset == "small" and method != "gmcem_tick"
+        settings |= _warp_settings(128 if is_small_network else settings.get("batch_size", 100))
     if method == "convgp":
         settings["kernel"] = "weighted"
     settings["data"] = SOURCES[preset]

@@ -195,11 +195,8 @@ def load_unlabelled(
     return arrays.ids_of(images), prepared
 
 
-def load_like(source_name: str, split_name: str, like: Description, image_size: int = 0) -> Split:
-    """A split of another source, prepared as a run's own data was. A lone split serves any name.
-
-    `like` has the size, so `image_size` is not needed.
-    """
+def load_like(source_name: str, split_name: str, like: Description) -> Split:
+    """A split of another source, prepared as a run's own data was. A lone split serves any name."""
     source = sources.read(source_name)
     if len(source.splits) == 1:
         (split_name,) = source.splits

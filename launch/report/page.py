@@ -64,10 +64,10 @@ def _gallery(run: Run) -> list[dict[str, Any]]:
 
 def _learned_ranges(run: Run) -> dict[str, dict[str, float]]:
     """What the config says of its trained generator, by class name and then by title."""
-    describe = getattr(run.model.config, "describe_generator", None)
-    if describe is None or run.state.generator is None:
+    if run.state.generator is None:
         return {}
-    columns = describe(jax.device_get(run.state.generator.params), run.model.task)
+    params = jax.device_get(run.state.generator.params)
+    columns = run.model.config.describe_generator(params, run.model.task)
     return {
         name: {title: float(values[k]) for title, values in columns.items()}
         for k, name in enumerate(run.data.description.class_names)

@@ -7,6 +7,8 @@ import pytest
 from launch import configs, train
 from launch.configs import choice, presets
 from launch.console import UserError
+from launch.data import feed, splits
+from launch.model import Model
 from launch.workdir import default_path
 from tests import tiny
 from tests.commands import running
@@ -107,3 +109,19 @@ def test_the_default_workdir_follows_the_settings_but_not_the_intervals():
     assert path() == path(log_every=7, eval_every=7, checkpoint_every=7)
     assert len({path(), path(seed=1), path(steps=5), path(ramp=0.1)}) == 4
     assert path().match("runs/small_gmcem-????????")
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_dispatch_of_gp_steps_lowers_for_accelerators(depth, stripes):
+    config = configs.named(
+        "mnist_tick", data=str(stripes), depth=depth, num_inducing=(8,), patch_size=(3,)
+    )
+    data = splits.load(config)
+    model, batches = Model(config, data.description, 10), feed.choose(data.train, 32, 0)
+    inputs = model.init(data.train), batches.shared, batches.inputs(range(10))
+    traced = jax.jit(model.compile_steps(batches, 10)).trace(*inputs)
+    for platform in "cuda", "tpu":
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        assert "cusolver_potrf" in text or "stablehlo.cholesky" in text
+        assert "lapack" not in text
+        assert "callback" not in text

@@ -59,7 +59,7 @@ def test_the_report_has_the_figures_and_keeps_names_as_text(tmp_path, monkeypatc
     def describe(self, params, task):
         return {"<b>turn</b>": [params["turn"] * k for k in range(task.num_classes)]}
 
-    monkeypatch.setattr(configs.NetworkConfig, "describe_generator", describe, raising=False)
+    monkeypatch.setattr(configs.NetworkConfig, "describe_generator", describe)
     model, checkpoint, data, workdir = made_up_run(tmp_path, AWKWARD)
     data = data._replace(test_ids=[f"<i>{number}\udce9.png" for number in range(10)])
     result = results.conclude(model, checkpoint, data, workdir)

@@ -1,0 +1,55 @@
+"""The methods that transform real images in a fixed way."""
+
+import dataclasses
+from typing import Literal
+
+from bda_jax import augmentations
+from bda_jax.augmentations import Augmentation
+from launch.configs.base import Task, setting
+from launch.configs.classifiers import NetworkConfig
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PmdaConfig(NetworkConfig):
+    """Rotations and shifts of the real images."""
+
+    synthetic_ratio: int = setting(1, "Copies of each image: 1, 4, 9 give 2x, 5x, 10x.", 1)
+    fresh: bool = setting(False, "Transform every image afresh, in place of the fixed copies.")
+    max_degrees: float = setting(10.0, "The largest rotation.", 0, 180)
+    max_shift: float = setting(0.1, "The largest shift, as a fraction of the image's side.", 0, 1)
+
+    def make_augmentation(self, task: Task) -> Augmentation:
+        return augmentations.pmda(
+            None if self.fresh else self.synthetic_ratio,
+            seed=self.seed,
+            max_degrees=self.max_degrees,
+            max_shift=self.max_shift,
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StandardConfig(NetworkConfig):
+    """Crops of the padded images, and their mirror images."""
+
+    flip: Literal["auto", True, False] = setting(
+        "auto", "Mirror half of the images; auto does so for colour images."
+    )
+    max_shift: float = setting(0.125, "The padding, as a fraction of the image's side.", 0, 1)
+
+    def _flips(self, task: Task) -> bool:
+        return task.image_shape[2] == 3 if self.flip == "auto" else bool(self.flip)
+
+    def make_augmentation(self, task: Task) -> Augmentation:
+        return augmentations.standard(flip=self._flips(task), max_shift=self.max_shift)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrivialConfig(StandardConfig):
+    """The standard augmentation, then one operation of TrivialAugment."""
+
+    strength: float = setting(1.0, "The largest magnitude, where 1 is RandAugment's.", 0, 1)
+
+    def make_augmentation(self, task: Task) -> Augmentation:
+        return augmentations.trivial(
+            flip=self._flips(task), max_shift=self.max_shift, strength=self.strength
+        )

@@ -1,0 +1,71 @@
+import json
+import statistics
+
+import pytest
+
+from launch import compare, comparison, train
+from launch.console import UserError
+from tests.commands import running
+
+
+def test_settings_reach_the_configs_that_have_them():
+    listed = "small_standard:flip=True:steps=7, small_tick:depth=2:stride=2,1,small_plain,"
+    standard, tick, plain = compare._entries(listed, ["--config.steps=5", "--config.l2=0"])
+    assert standard.settings == {"steps": 7, "l2": 0, "flip": True}
+    assert tick.settings == {"steps": 5, "depth": 2, "stride": (2, 1)}
+    assert (tick.folder, plain.folder) == ("small_tick+depth=2+stride=2,1", "small_plain")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--configs=small_plain,small_plan", "Did you mean small_plain"),
+        ("--configs=small_plain,small_plain", "small_plain twice"),
+        ("--configs=small_plain,small_pmda --config.stpes=3", "Did you mean --config.steps"),
+        ("--configs=small_plain:flip=true", "Unknown flag --config.flip"),
+        ("--configs=small_plain,small_pmda:steps=0", "at least 1"),
+        ("--configs=small_plain --seeds=0", "seeds"),
+    ],
+)
+def test_a_mistake_is_named_before_any_run(arguments, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        compare.main([*arguments.split(), f"--workdir={tmp_path}"])
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_table_has_means_and_standard_errors():
+    runs = [{"error": e, "nlpd": 1.0, "val_error": None, "train_seconds": 9} for e in (0.1, 0.14)]
+    lines = comparison.table({"a": runs, "b|c": runs[:1]}).splitlines()
+    assert [" ".join(line.split()) for line in (lines[0], *lines[2:])] == [
+        "| Config | Seeds | Test error % | NLPD | Training seconds |",
+        "| `a` | 2 | 12.00 ± 2.00 | 1.000 ± 0.000 | 9 ± 0 |",
+        r"| `b\|c` | 1 | 10.00 | 1.000 | 9 |",
+    ]
+
+
+def test_equal_time_lengthens_the_quicker_configs():
+    entries = compare._entries("small_plain,small_gmcem_warp", [])
+    times = {"small_plain": (40, 50), "small_gmcem_warp": (70, 80)}
+    results = {name: [{"step": 1500, "train_seconds": s} for s in times[name]] for name in times}
+    (longer,) = compare._at_equal_time(entries, results)
+    assert (longer.label, longer.settings) == ("small_plain:steps=2500", {"steps": 2500})
+
+
+def test_a_comparison_resumes_and_refuses_other_settings(stripes, tmp_path, monkeypatch, capsys):
+    def run(seeds, **settings):
+        config, *rest = running.flags(running.TINY, stripes, tmp_path, **settings)
+        compare.main([config.replace("config=", "configs=", 1), f"--seeds={seeds}", *rest])
+
+    trained, usual = [], train.train
+    monkeypatch.setattr(train, "train", lambda *a: trained.append(a[0].config.seed) or usual(*a))
+    run(1)
+    run(2)
+    assert trained == [0, 1]
+    paths = sorted(tmp_path.glob("tiny_config/seed-*/result.json"))
+    nlpd = statistics.mean(json.loads(path.read_text())["nlpd"] for path in paths)
+    table = (tmp_path / "table.md").read_text()
+    assert f"{nlpd:.3f} ±" in table
+    assert capsys.readouterr().out.endswith(table)
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+    with pytest.raises(UserError, match="batch_size was 10, and is now 5"):
+        run(2, batch_size=5)
