@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Key, PRNGKeyArray
 
-from bda_jax.gp.linalg import cholesky, lower_triangular_product, whiten, with_jitter
+from bda_jax.gp.linalg import cholesky, whiten, whiten_with, whitener, with_jitter
 from bda_jax.gp.variational import WhitenedGaussian
 from bda_jax.kernels import InducingPatches, Kernel, PatchResponse
 from bda_jax.kernels.distances import matmul
@@ -73,10 +73,13 @@ class Layer(PyTree):
         return mean + standard_deviation(variance) * noise
 
     def _whiten(self, kuf: Float[Array, "M N"]) -> Float[Array, "M N"]:
-        kuu = self.kernel.kuu(self.inducing)
+        kuu = self._kuu()
         dtype = jnp.result_type(kuu, kuf)
-        kuu = with_jitter(kuu, self.jitter * jnp.diagonal(kuu))
         return whiten(kuu.astype(dtype), kuf.astype(dtype))
+
+    def _kuu(self) -> Float[Array, "M M"]:
+        kuu = self.kernel.kuu(self.inducing)
+        return with_jitter(kuu, self.jitter * jnp.diagonal(kuu))
 
     def _residual_factor(self, prior: Float[Array, "N N"], whitened: Array) -> Float[Array, "N N"]:
         """A factor of Kff - A^T A, the covariance given u, which all outputs share."""
@@ -172,16 +175,16 @@ class ConvLayer(Layer):
         self, x: ArrayLike
     ) -> tuple[Float[Array, "N rows cols K"], Float[Array, "N rows cols K"]]:
         prior_mean = self.mean_function(x)
-        layer, inverse, x = vary_together((self, self._inverse_factor(), as_images(x)))
-        times_inverse, marginals = lower_triangular_product(inverse), layer.q._conditional()
+        layer, blocks, x = vary_together((self, whitener(self._kuu()), as_images(x)))
+        marginals = layer.q._conditional()
 
         def on_tile(images: Array) -> tuple[Array, Array]:
             kuf = jax.lax.collapse(layer.kernel.kuf(layer.inducing, images), 1)
-            mean, variance = marginals(times_inverse(kuf), layer.kernel.diag(images).ravel())
+            mean, variance = marginals(whiten_with(blocks, kuf), layer.kernel.diag(images).ravel())
             shape = (len(images), *prior_mean.shape[1:])
             return mean.reshape(shape), variance.reshape(shape)
 
-        entries = math.prod(prior_mean.shape[1:]) * len(inverse)
+        entries = math.prod(prior_mean.shape[1:]) * len(self.q.mean)
         if len(x) * entries > _KEPT_ENTRIES:
             on_tile = jax.checkpoint(on_tile, prevent_cse=False)
         mean, variance = apply_in_tiles(on_tile, x, entries, _CPU_TILE_SIZE, _KEPT_ENTRIES)
@@ -217,19 +220,15 @@ class ConvLayer(Layer):
         self, function: Callable[..., Any], x: ArrayLike, extras: Any, entries_per_patch: int
     ) -> Any:
         """`function(layer, whitened, image[None], extra)` for each image, in tiles."""
-        layer, inverse, x = vary_together((self, self._inverse_factor(), as_images(x)))
+        layer, blocks, x = vary_together((self, whitener(self._kuu()), as_images(x)))
 
         def one_image(item: tuple[Array, Any]) -> Any:
             image = item[0][None]
-            whitened = matmul(inverse, layer.kernel.kuf(layer.inducing, image)[:, 0])
+            whitened = whiten_with(blocks, layer.kernel.kuf(layer.inducing, image)[:, 0])
             return function(layer, whitened, image, item[1])
 
         patches = math.prod(self.kernel.geometry.grid_shape(x.shape[1:3]))
         return map_in_tiles(one_image, (x, extras), patches * entries_per_patch, None)
-
-    def _inverse_factor(self) -> Float[Array, "M M"]:
-        """With far more patches than inducing patches, inverting L once beats solving each time."""
-        return self._whiten(jnp.eye(len(self.q.mean), dtype=self.q.mean.dtype))
 
     def _channels_to_maps(self, pixels: Float[Array, "... C"]) -> Float[Array, "... K"]:
         maps = self.q.mean.shape[1]

@@ -1,7 +1,7 @@
 """Cholesky factors and whitening that survive float32."""
 
 import itertools
-from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -64,12 +64,52 @@ def _whiten_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> 
     return whitened, solve_triangular(factor, tangents[1], lower=True) - through_kuu
 
 
-def lower_triangular_product(matrix: Float[Array, "M M"]) -> Callable[[Array], Array]:
-    """`x -> matrix @ x`, in blocks of rows that skip most of the zeros."""
-    count = max(len(matrix) // _MIN_BLOCK_ROWS, 1)
-    bounds = itertools.pairwise(len(matrix) * i // count for i in range(count + 1))
-    blocks = [matrix[start:stop, :stop] for start, stop in bounds]
-    return lambda x: jnp.concatenate([matmul(block, x[: block.shape[1]]) for block in blocks])
+class Whitener(NamedTuple):
+    """L^-1 in blocks of rows that skip most of its zeros, for `whiten_with`.
+
+    `change` is zero, and its derivative is L^-1 dL. Derivatives taken through L^-1 itself would
+    magnify float32's rounding by L's condition number.
+    """
+
+    inverse: list[Array]
+    change: list[Array]
+
+
+def whitener(kuu: Float[Array, "M M"]) -> Whitener:
+    """With far more columns to whiten than rows, inverting L once beats solving each time."""
+    size, count = len(kuu), max(len(kuu) // _MIN_BLOCK_ROWS, 1)
+    bounds = list(itertools.pairwise(size * i // count for i in range(count + 1)))
+    matrices = _inverse_and_change(kuu)
+    return Whitener(*([matrix[start:stop, :stop] for start, stop in bounds] for matrix in matrices))
+
+
+@jax.custom_jvp
+def _inverse_and_change(kuu: Array) -> tuple[Array, Array]:
+    identity = jnp.eye(len(kuu), dtype=kuu.dtype)
+    return solve_triangular(cholesky(kuu), identity, lower=True), 0 * kuu
+
+
+@_inverse_and_change.defjvp
+def _inverse_and_change_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Any:
+    inverse, zero = _inverse_and_change(*primals)
+    change = _relative_change(cholesky(*primals), *tangents)
+    return (inverse, zero), (-matmul(change, inverse), change)
+
+
+@jax.custom_jvp
+def whiten_with(blocks: Whitener, kuf: Float[Array, "M N"]) -> Float[Array, "M N"]:
+    """`whiten(kuu, kuf)`, given `whitener(kuu)`."""
+    return _times(blocks.inverse, kuf)
+
+
+@whiten_with.defjvp
+def _whiten_with_jvp(primals: tuple[Whitener, Array], tangents: tuple[Whitener, Array]) -> Any:
+    whitened = whiten_with(*primals)
+    return whitened, _times(primals[0].inverse, tangents[1]) - _times(tangents[0].change, whitened)
+
+
+def _times(blocks: list[Array], x: Array) -> Array:
+    return jnp.concatenate([matmul(block, x[: block.shape[1]]) for block in blocks])
 
 
 def _relative_change(factor: Array, change: Array) -> Array:

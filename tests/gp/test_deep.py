@@ -57,9 +57,33 @@ def test_a_hidden_layer_too_large_to_keep_is_recomputed_in_tiles(float64, monkey
     assert recomputed_bytes < kept_bytes / 2
 
 
-def test_a_triangular_product_in_blocks_equals_the_dense_one(float64):
-    matrix, x = np.tril(uniform(0, 385, 385)), uniform(1, 385, 2)
-    assert_close(run(lambda m, x: linalg.lower_triangular_product(m)(x), matrix, x), matrix @ x)
+def test_whitening_in_blocks_has_a_solves_first_and_second_derivatives(float64):
+    points, kuf = uniform(0, 260, 3), uniform(1, 260, 2)
+
+    def derivatives(whiten):
+        def total(scale):
+            kuu = kernels.RBF(1.0, scale)(points, points) + np.eye(260)
+            return jax.numpy.sin(whiten(kuu, scale * kuf)).sum()
+
+        return run(lambda scale: jax.jvp(jax.grad(total), (scale,), (1.0,)), 0.3)
+
+    def solve(kuu, kuf):
+        return jax.scipy.linalg.solve_triangular(jax.numpy.linalg.cholesky(kuu), kuf, lower=True)
+
+    in_blocks = derivatives(lambda kuu, kuf: linalg.whiten_with(linalg.whitener(kuu), kuf))
+    assert_close(in_blocks, derivatives(solve))
+
+
+def test_a_hidden_layers_float32_gradient_survives_close_inducing_patches(float64):
+    x = uniform(0, 2, 12, 12, 1)
+    q = gp.WhitenedGaussian(uniform(1, 128, 1) - 0.5, 0.5)
+    inducing = kernels.InducingPatches(uniform(2, 128, 4))
+    layer = gp.ConvLayer(kernels.PatchResponse(kernels.RBF(1.0, 1.5), 2), inducing, 1, q=q)
+    gradient = jax.jit(jax.grad(lambda layer, x: sum((m**2).sum() for m in layer.predict(x))))
+    exact = gradient(layer, x).inducing.patches
+    rounded = gradient(*jax.tree.map(lambda leaf: leaf.astype("f"), (layer, x))).inducing.patches
+    assert rounded.dtype == np.float32
+    assert np.linalg.norm(rounded - exact) < 1e-2 * np.linalg.norm(exact)
 
 
 def test_channels_beyond_the_maps_are_averaged():
