@@ -1,7 +1,7 @@
 # Each target sets up .venv first, if it has to.
 #   make train CONFIG=cifar100_gmcem EXTRAS=tfds,cuda ARGS=--config.seed=1
 PYTHON ?= python3
-CONFIG ?= small_gmcem
+CONFIG ?= small_gmcem_warp
 EXTRAS ?= tfds
 
 BIN := .venv/bin

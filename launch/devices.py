@@ -1,6 +1,7 @@
 """The devices of a run, and how arrays are laid over them."""
 
 import ctypes
+import os
 import platform
 from typing import Any, TypeVar
 
@@ -25,6 +26,8 @@ def set_up() -> None:
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    # After each Cholesky or solve, OpenBLAS's threads would spin on the cores that XLA needs.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     if platform.libc_ver()[0] == "glibc":
         # XLA frees a CPU step's scratch memory when it ends. Left to itself, glibc hands that
         # back to the system, and every step pays for its page faults again.

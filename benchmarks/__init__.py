@@ -1,0 +1,1 @@
+"""Speed and memory beside GPflow and PyTorch. `python -m benchmarks --help` says how to run."""

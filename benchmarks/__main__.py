@@ -1,0 +1,186 @@
+"""Time bda_jax beside its peers, in turn on the same work, and print Markdown tables."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from benchmarks import environment
+from benchmarks.turns import ROOT, Side, Timing, take_turns
+
+_MB = 1e6
+
+
+def _ours(case: str, **settings: Any) -> Side:
+    return Side(sys.executable, "ours", case, settings)
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds:.3g} s" if seconds >= 0.1 else f"{1000 * seconds:.3g} ms"
+
+
+def _table(title: str, columns: list[str], rows: list[list[str]]) -> None:
+    lines = [title, *columns], ["---"] * (1 + len(columns)), *rows
+    print("", *(f"| {' | '.join(line)} |" for line in lines), sep="\n", flush=True)
+
+
+class Benchmarks:
+    """Each public method is a part that `--only` can name."""
+
+    def __init__(self, options: argparse.Namespace, folder: Path) -> None:
+        self._options, self._folder = options, folder
+        self._grey, self._colour = environment.write_data(folder)
+        # In a process of its own, so that this one leaves the GPU's memory alone.
+        probe = "import jax; print(jax.devices()[0].device_kind, jax.__version__)"
+        machine = subprocess.check_output([sys.executable, "-c", probe], text=True).strip()
+        self._on_cpu = machine.startswith("cpu")
+        self._has_gpflow = self._on_cpu or options.gpflow_python
+        print(f"Device and JAX: {machine}; {os.cpu_count()} CPU cores; {options.rounds} rounds.\n")
+
+    def _peer(self, peer: str, case: str, **settings: Any) -> Side:
+        python = getattr(self._options, f"{peer}_python") or environment.peer_python(peer)
+        return Side(python, f"{peer}_peer", case, settings)
+
+    def _compare(self, title: str, sides: dict[str, Side]) -> None:
+        """Times are also given as multiples of the first side's."""
+        product = _ours("matrix_product", side=2048 if self._on_cpu else 8192)
+        timings = take_turns(sides | {"product": product}, self._options.rounds)
+        product, first = timings.pop("product"), next(iter(timings.values()))
+
+        def row(name: str, timing: Timing) -> list[str]:
+            cells = [name, _time(timing.median), f"{timing.over(first):.2f}"]
+            share = (timing.operations or 0) / product.operations * product.over(timing)
+            return [*cells, f"{timing.peak_bytes / _MB:,.0f}", f"{share:.0%}" if share else ""]
+
+        rate = f"Share of {product.operations / product.median / 1e9:,.0f} GFLOP/s"
+        _table(title, ["Median", "Ratio", "Peak MB", rate], [row(*t) for t in timings.items()])
+
+    def precision(self) -> None:
+        command = [sys.executable, "-m", "benchmarks.precision", self._grey]
+        if subprocess.run(command, cwd=ROOT).returncode:
+            raise SystemExit(1)
+
+    def gp(self) -> None:
+        data = self._grey
+        sides = {f"`{n}`": _ours("step", name=n, data=data) for n in ("mnist_convgp", "mnist_tick")}
+        if self._has_gpflow:
+            for dtype, xla in ("float64", False), ("float32", True):
+                side = self._peer("gpflow", "step", data=data, dtype=dtype, xla=xla)
+                sides[f"GPflow, {dtype}{', XLA' * xla}"] = side
+        else:
+            sides["PyTorch, TICK"] = self._peer("torch", "tick", data=data)
+        self._compare("Convolutional GP step", sides)
+        again = take_turns({"": sides["`mnist_convgp`"]}, self._options.rounds)[""]
+        print(f"\nOn a second start, `mnist_convgp` peaks at {again.peak_bytes / _MB:.0f} MB.")
+
+    def predict(self) -> None:
+        sides = {
+            f"`mnist_convgp`{note}": _ours(
+                "predict", name="mnist_convgp", data=self._grey, test_size=n
+            )
+            for note, n in (("", 10_000), (", 1,000 images", 1000))
+        }
+        if self._has_gpflow:
+            sides["GPflow, float32, XLA"] = self._peer("gpflow", "predict", data=self._grey)
+        self._compare("Predicting 10,000 images", sides)
+
+    def deep(self) -> None:
+        settings = {"name": "mnist_tick", "data": self._grey, "depth": 2}
+        sides = {
+            "`mnist_tick`, `depth=2`": _ours("step", **settings),
+            "JAX, whole tensors": _ours("step", whole_tensors=True, **settings),
+        }
+        self._compare("Depth-2 step", sides)
+
+    def gmcem(self) -> None:
+        data = self._colour
+        sides = {
+            "`cifar100_gmcem`": _ours("step", name="cifar100_gmcem", data=data),
+            "PyTorch, the authors' procedure": self._peer(
+                "torch", "gmcem", data=data, shared=False
+            ),
+            "PyTorch, sharing samples as we do": self._peer(
+                "torch", "gmcem", data=data, shared=True
+            ),
+        }
+        self._compare("GMCEM step", sides)
+
+    def plain(self) -> None:
+        sides = {
+            "`cifar100_plain`": _ours("step", name="cifar100_plain", data=self._colour),
+            "PyTorch": self._peer("torch", "plain", data=self._colour),
+        }
+        self._compare("ResNet18 step", sides)
+
+    def scaling(self) -> None:
+        base = {"train_size": 5800, "num_inducing": 100, "batch_size": 128}
+        sides = {"5,800 images, 100 inducing patches, batch 128": base}
+        sides |= {f"10x `{name}`": base | {name: 10 * size} for name, size in base.items()}
+        timings = take_turns(
+            {n: _ours("step", name="mnist_tick", data=self._grey, **s) for n, s in sides.items()},
+            self._options.rounds,
+        )
+        first = next(iter(timings.values()))
+        rows = [
+            [
+                name,
+                _time(timing.median),
+                f"{timing.operations / first.operations:.1f}x",
+                f"{timing.over(first):.1f}x",
+                f"{timing.peak_bytes / first.peak_bytes:.1f}x",
+            ]
+            for name, timing in timings.items()
+        ]
+        _table("`mnist_tick` step", ["Median", "Arithmetic", "Time", "Peak memory"], rows)
+
+    def start(self) -> None:
+        rows = []
+        for name, data in [
+            ("small_gmcem_warp", "fashion_sample"),
+            ("mnist_tick", self._grey),
+            ("cifar100_gmcem", self._colour),
+        ]:
+            _, second = (self._seconds_to_first_step(name, data) for _ in range(2))
+            rows.append([f"`{name}`", _time(second)])
+        _table("Second start", ["Until the first step has ended"], rows)
+
+    def _seconds_to_first_step(self, name: str, data: str) -> float:
+        workdir = Path(tempfile.mkdtemp(dir=self._folder))
+        log = workdir / "metrics.jsonl"
+        command = [sys.executable, "-m", "launch.train", f"--config={name}", f"--workdir={workdir}"]
+        command += f"--config.data={data}", "--config.log_every=1"
+        began = time.perf_counter()
+        with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as process:
+            try:
+                while not (log.exists() and log.stat().st_size):
+                    if process.poll() is not None:
+                        raise SystemExit(f"{name} failed:\n{process.stderr.read()}")
+                    time.sleep(0.05)
+                return time.perf_counter() - began
+            finally:
+                process.kill()
+
+
+def main() -> None:
+    parts: dict[str, Callable] = {n: f for n, f in vars(Benchmarks).items() if n[0] != "_"}
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="parts to run")
+    parser.add_argument("--rounds", type=int, default=5, help="timed turns of each side")
+    for peer in environment.REQUIREMENTS:
+        parser.add_argument(f"--{peer}-python", help=f"a Python with {peer}, to install none")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        # An empty cache, so that our peak memory includes compiling, as the peers' does.
+        os.environ["BDA_JAX_CACHE"] = folder
+        benchmarks = Benchmarks(options, Path(folder))
+        for name in options.only:
+            parts[name](benchmarks)
+
+
+if __name__ == "__main__":
+    main()
