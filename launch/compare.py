@@ -54,7 +54,8 @@ def _parsed(name: str, arguments: Sequence[str]) -> Settings:
 
 def _entries(listed: str, shared: Sequence[str]) -> list[_Entry]:
     """`shared` are the command line's `--config.FIELD=VALUE` arguments."""
-    entries, unused = [], set(shared)
+    entries: list[_Entry] = []
+    unused = set(shared)
     # A comma ahead of a number is part of a per-layer value.
     for text in re.split(r",(?!\s*\d+\s*(?:[],:)]|$))", listed.strip(", ")):
         name, *own = re.split(r":(?=\w+=)", text.strip())
