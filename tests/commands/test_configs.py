@@ -125,3 +125,19 @@ def test_a_dispatch_of_gp_steps_lowers_for_accelerators(depth, stripes):
         assert "cusolver_potrf" in text or "stablehlo.cholesky" in text
         assert "lapack" not in text
         assert "callback" not in text
+
+
+@pytest.mark.parametrize("method", ["plain", "pmda", "standard", "trivial", "gmcem", "gmcem_warp"])
+def test_the_small_methods_share_a_classifier_and_a_budget(method):
+    config = configs.named(f"small_{method}")
+    samples = config.synthetic_ratio if "gmcem" in method else 0
+    assert config.batch_size * (1 + samples) == 128
+    for field in "classifier", "optimizer", "learning_rate", "schedule", "l2", "steps", "calibrate":
+        assert getattr(config, field) == getattr(configs.named("small_plain"), field)
+
+
+def test_colour_images_are_mirrored_unless_told_otherwise():
+    grey = dataclasses.replace(TASK, image_shape=(8, 8, 1))
+    for flip, expected in ("auto", [True, False]), (True, [True, True]), (False, [False, False]):
+        config = configs.named("small_standard", flip=flip)
+        assert [config._flips(task) for task in (TASK, grey)] == expected

@@ -286,3 +286,16 @@ def test_several_steps_in_a_dispatch_keep_the_intervals(stripes, tmp_path, monke
     )
     assert list(several) == [4, 8]
     assert several == pytest.approx(single, rel=1e-3)
+
+
+def test_a_run_of_warps_leaves_its_ranges_and_gives_samples(stripes, tmp_path):
+    running.train("small_gmcem_warp", stripes, tmp_path)
+    ranges = json.loads((tmp_path / "learned_ranges.json").read_bytes())
+    assert list(ranges) == ["top", "middle", "bottom"]
+    assert 0 < ranges["top"]["flip %"] < 100
+    assert ranges["top"]["rotation °"] != ranges["bottom"]["rotation °"]
+    assert "saturation %" not in ranges["top"]
+    sample.main([f"--workdir={tmp_path}", "--count=30", f"--output={tmp_path / 'samples.npz'}"])
+    with np.load(tmp_path / "samples.npz") as samples:
+        brightest_rows = samples["x_train"].mean(axis=(2, 3)).argmax(axis=1)
+        assert (brightest_rows * 3 // 8 == samples["y_train"]).mean() > 0.7
