@@ -3,7 +3,7 @@
     python -m launch.compare --configs=A,B --seeds=3 --workdir=DIR [--config.FIELD=VALUE ...]
 
 A setting goes to every config that has the field. NAME:FIELD=VALUE:... sets one config's own.
-The same command resumes, and more seeds or configs add to what is there.
+The same command resumes, and one with more seeds or configs reuses the finished runs.
 """
 
 import contextlib
