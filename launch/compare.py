@@ -80,7 +80,7 @@ def _result(entry: _Entry, offset: int, folder: Path) -> dict[str, Any]:
         # Training writes a damaged result again, and a report that a kill left out.
         with contextlib.suppress(ValueError, KeyError):
             finished = json.loads(workdir.result_file.read_bytes())
-            if finished["step"] == chosen.config.steps and (workdir.path / "report.html").exists():
+            if finished["step"] == chosen.config.steps and workdir.report_file.exists():
                 return finished
     notice(f"\n{entry.label}, seed {seed}")
     return train.train(chosen, workdir)

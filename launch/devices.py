@@ -6,8 +6,10 @@ import platform
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 from jaxtyping import Int
 
 from launch.storage import cache_dir
@@ -39,6 +41,12 @@ def set_up() -> None:
 
 def has_accelerator() -> bool:
     return jax.default_backend() != "cpu"
+
+
+def compute_dtype(precision: str) -> DTypeLike:
+    """What networks compute in, for a config's `precision`."""
+    halved = precision == "bfloat16" or (precision == "auto" and has_accelerator())
+    return jnp.bfloat16 if halved else jnp.float32
 
 
 def is_writer() -> bool:

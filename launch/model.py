@@ -38,15 +38,12 @@ class Model:
     """The compiled functions of one run. It holds no training state."""
 
     def __init__(self, config: Config, data: Description, schedule_steps: int) -> None:
-        halved = config.precision == "bfloat16" or (
-            config.precision == "auto" and devices.has_accelerator()
-        )
         self.config, self.data = config, data
         self.task = Task(
             image_shape=data.image_shape,
             class_counts=data.class_counts,
             schedule_steps=schedule_steps,
-            dtype=jnp.bfloat16 if halved else jnp.float32,
+            dtype=devices.compute_dtype(config.precision),
             axis_name=devices.AXIS,
         )
         try:

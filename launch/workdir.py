@@ -82,10 +82,10 @@ class Workdir:
         self.code_file = self.path / "config.py"
         self.metrics_file = self.path / "metrics.jsonl"
         self.result_file = self.path / "result.json"
+        self.report_file = self.path / "report.html"
+        self.ranges_file = self.path / "learned_ranges.json"
         # All that describes a finished run, with the file that marks it as finished first.
-        self.conclusions = [
-            self.path / name for name in ("result.json", "report.html", "learned_ranges.json")
-        ]
+        self.conclusions = [self.result_file, self.report_file, self.ranges_file]
         self.checkpoints = self.path / "checkpoints"
         self.samples = self.path / "samples"
         self.tensorboard = self.path / "tensorboard"

@@ -1,6 +1,5 @@
 """Cholesky factors and whitening that survive float32."""
 
-import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +9,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
 from bda_jax.kernels.distances import matmul
+from bda_jax.kernels.tiles import even_strips
 
 _RETRIES = 8
 _MIN_BLOCK_ROWS = 128
@@ -77,8 +77,7 @@ class Whitener(NamedTuple):
 
 def whitener(kuu: Float[Array, "M M"]) -> Whitener:
     """With far more columns to whiten than rows, inverting L once beats solving each time."""
-    size, count = len(kuu), max(len(kuu) // _MIN_BLOCK_ROWS, 1)
-    bounds = list(itertools.pairwise(size * i // count for i in range(count + 1)))
+    bounds = even_strips(len(kuu), _MIN_BLOCK_ROWS, most=len(kuu))
     matrices = _inverse_and_change(kuu)
     return Whitener(*([matrix[start:stop, :stop] for start, stop in bounds] for matrix in matrices))
 

@@ -4,7 +4,6 @@ The inducing variables are u = L v with L L^T = Kuu, so the prior is v ~ N(0, I)
 `whitened` is A = L^-1 Kuf.
 """
 
-import itertools
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -13,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from bda_jax.kernels.distances import matmul
 from bda_jax.kernels.pytree import PyTree, as_float, from_log, to_log
+from bda_jax.kernels.tiles import even_strips
 
 # These two fix the shapes of saved parameters: changing them changes the workdir format.
 _MAX_STRIPS = 8
@@ -122,5 +122,4 @@ class WhitenedGaussian(PyTree):
 
 
 def _strip_bounds(size: int) -> list[tuple[int, int]]:
-    count = min(max(size // _MIN_STRIP_WIDTH, 1), _MAX_STRIPS)
-    return list(itertools.pairwise(size * i // count for i in range(count + 1)))
+    return even_strips(size, _MIN_STRIP_WIDTH, _MAX_STRIPS)

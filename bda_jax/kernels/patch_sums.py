@@ -5,7 +5,6 @@ kernel. What does not depend on the image is computed once, ahead of the loop ov
 """
 
 import functools
-import itertools
 from typing import Any
 
 import jax
@@ -19,7 +18,7 @@ from bda_jax.kernels.distances import centre_of, left_factor, matmul, right_fact
 from bda_jax.kernels.patches import InducingPatches, PatchGeometry
 from bda_jax.kernels.pytree import PyTree, static
 from bda_jax.kernels.stationary import RBF
-from bda_jax.kernels.tiles import map_in_tiles, vary_together
+from bda_jax.kernels.tiles import even_strips, map_in_tiles, vary_together
 
 # The upper triangle of a P x P block is covered by at most this many strips, of at least this many
 # rows. More strips skip more of the lower triangle, but make smaller matrix products.
@@ -92,8 +91,7 @@ def _variances(summand: Summand, x: Array) -> Float[Array, " N"]:
     count = len(summand.weights)
     whole = summand.coefficients(x, summand.locations(x)) * summand.weights[:, None]
     folded = jnp.triu(whole) + jnp.triu(whole, 1)
-    num_strips = min(max(count // _MIN_STRIP_ROWS, 1), _MAX_STRIPS)
-    bounds = itertools.pairwise(count * i // num_strips for i in range(num_strips + 1))
+    bounds = even_strips(count, _MIN_STRIP_ROWS, _MAX_STRIPS)
     strips = [(start, stop, folded[start:stop, start:]) for start, stop in bounds]
 
     def one_image(image: Array) -> Array:

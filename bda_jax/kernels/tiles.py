@@ -1,6 +1,7 @@
 """Loops over a batch in tiles, so that memory is bounded forwards and backwards."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -75,6 +76,12 @@ def _map(function: Callable[[Any], Any], items_per_tile: int, batch: Any) -> Any
         batch = jax.tree.map(lambda leaf: leaf[indices], batch)
     tiles = jax.tree.map(lambda leaf: leaf.reshape(-1, items_per_tile, *leaf.shape[1:]), batch)
     return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[:count], lax.map(function, tiles))
+
+
+def even_strips(size: int, min_width: int, most: int) -> list[tuple[int, int]]:
+    """The start and stop of up to `most` strips that cover `size`, of `min_width` if it allows."""
+    count = min(max(size // min_width, 1), most)
+    return list(itertools.pairwise(size * i // count for i in range(count + 1)))
 
 
 def vary_together(tree: Tree) -> Tree:

@@ -48,14 +48,11 @@ def _products(jaxpr: Any) -> int:
 
 
 def _network_bytes(config: Config, shape: Shape, counts: tuple[int, ...]) -> int:
-    halved = config.precision == "bfloat16" or (
-        config.precision == "auto" and devices.has_accelerator()
-    )
     task = Task(
         image_shape=shape,
         class_counts=counts,
         schedule_steps=config.steps,
-        dtype=jnp.bfloat16 if halved else jnp.float32,
+        dtype=devices.compute_dtype(config.precision),
         axis_name=None,
     )
     size = -(-config.batch_size // jax.device_count())

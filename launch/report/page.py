@@ -141,11 +141,11 @@ def write(run: Run) -> None:
     if not devices.is_writer():
         return
     if ranges := _learned_ranges(run):
-        write_json(run.workdir.path / "learned_ranges.json", ranges)
+        write_json(run.workdir.ranges_file, ranges)
     html = _TEMPLATES.get_template("page.html").render(
         _contents(run), gallery=gallery, ranges=ranges
     )
-    path = run.workdir.path / "report.html"
+    path = run.workdir.report_file
     with replacing(path) as file:
         # A file's name need not be valid Unicode.
         file.write(html.encode(errors="backslashreplace"))
