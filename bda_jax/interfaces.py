@@ -87,16 +87,16 @@ class Generator(NamedTuple):
             generator's loss.
         apply_trained: Takes the place of `apply` outside training, for a generator that differs
             there, as one with batch statistics does.
-        log_prob: `(params, keys, labels, real_batch) -> [B]`, the log probability of the draws
-            that `apply` makes with these keys, as a function of `params` with the draws held
-            fixed. GMCEM then trains the generator by the score function, so its images need no
-            gradient and its choices may be discrete.
+        log_prob: `(params, state, keys, labels, real_batch) -> [B]`, the log probability of the
+            draws that `apply` makes with these keys, as a function of `params` with the draws
+            held fixed. GMCEM then trains the generator by the score function, so its images need
+            no gradient and its choices may be discrete.
     """
 
     init: Callable[[PRNGKeyArray, Batch], tuple[Params, ModelState]]
     apply: Generate
     apply_trained: Generate | None = None
-    log_prob: Callable[[Params, Keys, Labels, Batch], Float[Array, " B"]] | None = None
+    log_prob: Callable[[Params, ModelState, Keys, Labels, Batch], Float[Array, " B"]] | None = None
 
 
 class Authenticator(NamedTuple):

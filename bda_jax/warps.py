@@ -1,31 +1,42 @@
 """A generator that transforms real images, and learns for each class how far it may go."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from bda_jax import losses
 from bda_jax.interfaces import Batch, Generator, Images, Keys, LabelProbs, Labels, ModelState
 from bda_jax.resampling import Image, affine_points, resample, rotation
+from bda_jax.schedules import share_schedule
 
 __all__ = ["learned_ranges", "warp_generator"]
 
 # The prior's standard deviations. Lengths are fractions of the image's side, the rotation is in
 # radians, and factors are logarithms.
-_SHIFTS = {"shift_down": 0.12, "shift_across": 0.12}
-_DEFORMATIONS = {"rotation": 0.3, "zoom": 0.18, "stretch": 0.18, "shear": 0.24, "elastic": 0.06}
-_TONES = {"brightness": 0.24, "contrast": 0.3, "midtones": 0.45, "saturation": 0.45, "cast": 0.12}
+_SHIFTS = {"shift_down": 0.1, "shift_across": 0.1}
+_DEFORMATIONS = {"rotation": 0.25, "zoom": 0.15, "stretch": 0.15, "shear": 0.24, "elastic": 0.045}
+_TONES = {
+    "sharpness": 0.8,
+    "brightness": 0.4,
+    "contrast": 0.45,
+    "midtones": 0.5,
+    "saturation": 0.6,
+    "cast": 0.08,
+}
 _PRIOR = _SHIFTS | _DEFORMATIONS | _TONES
 _NEEDS_COLOUR = "saturation", "cast"
 
-_INITIAL_SHARE = 1 / 3
+_INITIAL_SHARE = 0.5
 _KNOTS = 5
 # Adam moves every parameter at one rate, so these set how fast each kind learns.
 _CLASS_PACE, _FLIP_PACE = 0.5, 4.0
+# A wrong mirror image does more harm than a range that is too wide, so the prior holds it less.
+_FLIP_ENTROPY = 0.5
 
 
 @jax.tree_util.register_dataclass
@@ -43,8 +54,9 @@ class Warps:
         return np.log(_INITIAL_SHARE) + self.shared + _CLASS_PACE * self.by_class
 
     @property
-    def flip_logits(self) -> Float[Array, " K"]:
-        return _FLIP_PACE * self.flip
+    def flip_probs(self) -> Float[Array, " K"]:
+        """At most a half. A classifier prefers what it has seen more, and would drive them to 1."""
+        return jax.nn.sigmoid(jnp.maximum(_FLIP_PACE * self.flip, -30)) / 2
 
 
 class _Choice(NamedTuple):
@@ -75,7 +87,11 @@ def _deform(image: Image, amount: dict[str, Array], field: Array) -> Image:
 
 
 def _retone(image: Image, amount: dict[str, Array], cast: Array) -> Image:
-    pixels, lift = (image + 1) / 2, jnp.exp(amount["midtones"])
+    # Without the barrier, XLA resamples each pixel again for each of its neighbours.
+    pixels, lift = jax.lax.optimization_barrier((image + 1) / 2), jnp.exp(amount["midtones"])
+    edged = jnp.pad(pixels, ((1, 1), (1, 1), (0, 0)), "edge")
+    around = (edged[2:, 1:-1] + edged[:-2, 1:-1] + edged[1:-1, 2:] + edged[1:-1, :-2]) / 4
+    pixels = jnp.clip(pixels + amount["sharpness"] * (pixels - around), 0, 1)
     # Black and white stay and the levels between move, which thickens or thins a stroke.
     pixels = pixels * lift / (1 + (lift - 1) * pixels)
     pixels = pixels.mean() + (pixels - pixels.mean()) * jnp.exp(amount["contrast"])
@@ -90,8 +106,8 @@ def warp_generator(
     num_classes: int,
     *,
     entropy_weight: float = 0.4,
-    deformed_share: float = 0.75,
-    retoned_share: float = 0.5,
+    deformed_share: optax.ScalarOrSchedule = 0.8,
+    retoned_share: optax.ScalarOrSchedule = 0.5,
 ) -> Generator:
     """Each sample is a real image under a transformation t ~ q(t | class), with its label.
 
@@ -101,63 +117,68 @@ def warp_generator(
     authenticator object.
 
     Args:
-        deformed_share: The share of samples that are deformed. The rest stay sharp, as test
-            images are.
-        retoned_share: The share whose tone and colour change.
+        deformed_share: The share of samples that are deformed, or a schedule of the step. The
+            rest stay sharp, as test images are. Outside training, a schedule's first value holds.
+        retoned_share: Likewise, the share whose tone and colour change.
     """
-    if not (entropy_weight >= 0 and 0 <= deformed_share <= 1 and 0 <= retoned_share <= 1):
-        raise ValueError(
-            "expected an entropy_weight of at least 0 and shares in [0, 1], "
-            f"given {entropy_weight}, {deformed_share} and {retoned_share}"
-        )
+    if not entropy_weight >= 0:
+        raise ValueError(f"entropy_weight must be at least 0, given {entropy_weight}")
+    deformed = share_schedule("deformed_share", deformed_share)
+    retoned = share_schedule("retoned_share", retoned_share)
     count, sizes = len(_PRIOR), [len(_SHIFTS), len(_DEFORMATIONS), len(_TONES)]
 
     def init(key: PRNGKeyArray, real_batch: Batch) -> tuple[Warps, ModelState]:
-        return Warps(jnp.zeros(count), jnp.zeros((num_classes, count)), jnp.zeros(num_classes)), {}
+        params = Warps(jnp.zeros(count), jnp.zeros((num_classes, count)), jnp.zeros(num_classes))
+        return params, {"step": jnp.zeros((), jnp.int32)}
 
-    def choose(params: Warps, key: PRNGKeyArray, label: Array) -> _Choice:
+    def choose(params: Warps, state: ModelState, key: PRNGKeyArray, label: Array) -> _Choice:
         normal = jax.random.normal(key, (count + 2 * _KNOTS**2 + 6,))
         noise, field, cast, coins = jnp.split(normal, np.cumsum([count, 2 * _KNOTS**2, 3]))
         flips, deforms, retones = jax.scipy.special.ndtr(coins)
-        is_used = jnp.array([True, deforms < deformed_share, retones < retoned_share])
-        is_flipped = flips < jax.nn.sigmoid(params.flip_logits[label])
+        step = state["step"]
+        is_used = jnp.array([True, deforms < deformed(step), retones < retoned(step)])
+        is_flipped = flips < params.flip_probs[label]
         field = field.reshape(2, _KNOTS, _KNOTS)
         return _Choice(noise, is_used[np.repeat(range(3), sizes)], is_flipped, field, cast)
 
-    def transform(params: Warps, key: PRNGKeyArray, label: Array, image: Image) -> Image:
-        choice = choose(params, key, label)
-        amounts = choice.is_used * choice.noise * jnp.exp(params.log_shares[label])
+    choose_each = jax.vmap(choose, (None, None, 0, 0))
+
+    def transform(choice: _Choice, log_shares: Float[Array, " D"], image: Image) -> Image:
+        amounts = choice.is_used * choice.noise * jnp.exp(log_shares)
         amount = {name: amounts[at] * scale for at, (name, scale) in enumerate(_PRIOR.items())}
         image = jnp.where(choice.is_flipped, image[:, ::-1], image)
         return _retone(_deform(image, amount, choice.field), amount, choice.cast)
 
-    def regulariser(params: Warps) -> Float[Array, " K"]:
-        usage = np.repeat([1, deformed_share, retoned_share], sizes)
-        ranges = jnp.sum(usage * (jnp.expm1(2 * params.log_shares) / 2 - params.log_shares), axis=1)
-        logits = params.flip_logits
-        coins = jax.nn.sigmoid(logits) * logits - jax.nn.softplus(logits) + np.log(2)
-        apart = jnp.square(_CLASS_PACE * params.by_class).sum(axis=1)
-        return entropy_weight * (ranges + coins + apart)
+    def regulariser(params: Warps, choices: _Choice, labels: Labels) -> Float[Array, " B"]:
+        log_shares, flip = params.log_shares[labels], params.flip_probs[labels]
+        ranges = jnp.sum(choices.is_used * (jnp.expm1(2 * log_shares) / 2 - log_shares), axis=1)
+        coins = flip * jnp.log(2 * flip) + (1 - flip) * jnp.log(2 - 2 * flip)
+        apart = jnp.square(_CLASS_PACE * params.by_class[labels]).sum(axis=1)
+        return entropy_weight * (ranges + _FLIP_ENTROPY * coins + apart)
 
     def apply(
         params: Warps, state: ModelState, keys: Keys, labels: Labels, real_batch: Batch
     ) -> tuple[Images, LabelProbs, Float[Array, " B"], ModelState]:
-        sources, own = real_batch.images, real_batch.labels
-        images = jax.vmap(transform, (None, 0, 0, 0))(
-            jax.lax.stop_gradient(params), keys, own, sources
-        )
+        sources, own, fixed = real_batch.images, real_batch.labels, jax.lax.stop_gradient(params)
+        choices = choose_each(fixed, state, keys, own)
+        images = jax.vmap(transform)(choices, fixed.log_shares[own], sources)
         label_probs = losses.one_hot(own, num_classes, sources.dtype)
-        return images, label_probs, regulariser(params)[own], state
+        return images, label_probs, regulariser(params, choices, own), {"step": state["step"] + 1}
 
-    def log_prob(params: Warps, keys: Keys, labels: Labels, real_batch: Batch) -> Array:
-        choice = jax.vmap(choose, (None, 0, 0))(params, keys, real_batch.labels)
-        log_shares, logits = (x[real_batch.labels] for x in (params.log_shares, params.flip_logits))
-        drawn = choice.noise * jnp.exp(jax.lax.stop_gradient(log_shares))
+    def apply_trained(params: Warps, state: ModelState, *inputs: Any) -> Any:
+        return apply(params, {"step": 0 * state["step"]}, *inputs)
+
+    def log_prob(
+        params: Warps, state: ModelState, keys: Keys, labels: Labels, real_batch: Batch
+    ) -> Float[Array, " B"]:
+        choices = choose_each(params, state, keys, real_batch.labels)
+        log_shares, flip = (x[real_batch.labels] for x in (params.log_shares, params.flip_probs))
+        drawn = choices.noise * jnp.exp(jax.lax.stop_gradient(log_shares))
         amounts = jax.scipy.stats.norm.logpdf(drawn, scale=jnp.exp(log_shares))
-        flip = jax.nn.log_sigmoid(jnp.where(choice.is_flipped, logits, -logits))
-        return jnp.sum(choice.is_used * amounts, axis=1) + flip
+        coin = jnp.log(jnp.where(choices.is_flipped, flip, 1 - flip))
+        return jnp.sum(choices.is_used * amounts, axis=1) + coin
 
-    return Generator(init, apply, log_prob=log_prob)
+    return Generator(init, apply, apply_trained, log_prob)
 
 
 def learned_ranges(params: Warps, channels: int) -> dict[str, Float[Array, " K"]]:
@@ -166,7 +187,7 @@ def learned_ranges(params: Warps, channels: int) -> dict[str, Float[Array, " K"]
     The rotation is in degrees. The rest are per cent: of the image's side for shifts and the
     elastic field, and of the factor otherwise.
     """
-    ranges = {"flip": 100 * jax.nn.sigmoid(params.flip_logits)}
+    ranges = {"flip": 100 * params.flip_probs}
     for (name, scale), share in zip(_PRIOR.items(), jnp.exp(params.log_shares).T, strict=True):
         if channels == 3 or name not in _NEEDS_COLOUR:
             ranges[name] = share * (np.rad2deg(scale) if name == "rotation" else 100 * scale)

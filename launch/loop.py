@@ -47,7 +47,7 @@ def train(model: Model, data: Dataset, start: Checkpoint, workdir: Workdir) -> C
     state = devices.replicate(start.state)
     batches = feed.choose(data.train, config.batch_size, config.seed)
     compiled = functools.cache(functools.partial(model.compile_steps, batches))
-    watch = SampleWatch(model, data.train, workdir.samples) if model.algorithm.sample else None
+    watch = SampleWatch(model, data.train, workdir) if model.algorithm.sample else None
     in_flight: collections.deque[tuple[Metrics, range]] = collections.deque()
     polls = itertools.cycle(range(_DISPATCHES_PER_POLL if hosts.several() else 1))
     shown: dict[str, str] = {}

@@ -8,12 +8,20 @@ from jaxtyping import Float, Int
 from bda_jax import metrics
 from launch import devices, validation
 from launch.checkpoints import Checkpoint
-from launch.configs import GPConfig
+from launch.configs.base import Config
+from launch.configs.classifiers import DropoutConfig, GPConfig
 from launch.data.arrays import Split
 from launch.data.splits import Dataset
 from launch.model import Model
 from launch.validation import Validation
 from launch.workdir import Workdir, write_json
+
+
+def objective_name(config: Config) -> str | None:
+    """The key of the training set's total objective, for the models that are chosen by it."""
+    if isinstance(config, GPConfig):
+        return "neg_elbo"
+    return "train_objective" if isinstance(config, DropoutConfig) else None
 
 
 def result(
@@ -24,7 +32,7 @@ def result(
     labels: Int[np.ndarray, " N"],
     train: Split | None,
 ) -> dict[str, Any]:
-    """Scores of the model's own `log_probs`, and a GP's negative ELBO if `train` is at hand."""
+    """Scores of the model's own `log_probs`, and its objective if `train` is at hand."""
     figures = {
         "step": int(checkpoint.state.step),
         "num_examples": len(labels),
@@ -37,8 +45,8 @@ def result(
         before = metrics.classification_scores(log_probs, labels)
         figures["temperature"] = validated.temperature
         figures |= {f"{name}_uncalibrated": before[name] for name in before if name != "error"}
-    if isinstance(model.config, GPConfig) and train is not None:
-        figures["neg_elbo"] = model.objective(checkpoint.state, train)
+    if (name := objective_name(model.config)) and train is not None:
+        figures[name] = model.objective(checkpoint.state, train)
     return figures
 
 

@@ -13,6 +13,7 @@ from launch.console import notice
 from launch.data.arrays import Split
 from launch.model import Model
 from launch.storage import replacing
+from launch.workdir import Workdir
 
 _COLLAPSE_BELOW = 0.3
 _MOST_CLASSES = 100
@@ -41,25 +42,25 @@ def rows_by_class(train: Split, num_classes: int, most: int) -> list[Int[np.ndar
 class SampleWatch:
     """Draws the same noise at every look, so that grids can be compared over a run."""
 
-    def __init__(self, model: Model, train: Split, folder: Path) -> None:
+    def __init__(self, model: Model, train: Split, workdir: Workdir) -> None:
         num_classes = min(model.task.num_classes, _MOST_CLASSES)
         per_class = 20 if num_classes <= 20 else 10
         rows = rows_by_class(train, num_classes, per_class)
         self._real_spread = within_class_spread(*train.take(np.concatenate(rows)))
         self._sources = train.take(np.concatenate([np.resize(row, per_class) for row in rows]))
-        self._sample, self._folder = model.sampler(), folder
+        self._sample, self._workdir = model.sampler(), workdir
 
     def look(self, state: TrainState, step: int) -> dict[str, float]:
         """Save a grid, and give the samples' within-class spread over the real images'."""
         samples = self._sample(state, self._sources)
         if devices.is_writer():
-            write_grid(samples, self._folder / f"step_{step:06d}.png")
+            write_grid(samples, self._workdir.grid_file(step))
         if self._real_spread == 0:
             return {}
         diversity = within_class_spread(*samples) / self._real_spread
         if diversity < _COLLAPSE_BELOW:
             notice(
                 f"Warning: at step {step} the generator looks collapsed. Its samples vary within "
-                f"a class {diversity:.0%} as much as real images do. See {self._folder}."
+                f"a class {diversity:.0%} as much as real images do. See {self._workdir.samples}."
             )
         return {"sample_diversity": diversity}

@@ -90,6 +90,9 @@ class Workdir:
         self.samples = self.path / "samples"
         self.tensorboard = self.path / "tensorboard"
 
+    def grid_file(self, step: int) -> Path:
+        return self.samples / f"step_{step:06d}.png"
+
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Be the only writer. The system frees the lock of a process that dies."""

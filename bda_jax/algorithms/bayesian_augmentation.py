@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from bda_jax import losses
 from bda_jax.algorithms import learning, synthesis
 from bda_jax.algorithms.learning import Stream
+from bda_jax.augmentations import Augmentation
 from bda_jax.interfaces import (
     Algorithm,
     Authenticator,
@@ -23,7 +24,9 @@ from bda_jax.interfaces import (
     Scalar,
     TrainState,
 )
+from bda_jax.mixing import mix
 from bda_jax.parallel import batch_mean, fold_keys, image_keys
+from bda_jax.schedules import share_schedule
 
 _COSTS = "costs"
 """Among a loss's metrics, each image's part in the generator's loss."""
@@ -41,6 +44,9 @@ def gmcem(
     authenticator_optimizer: optax.GradientTransformation | None = None,
     synthetic_ratio: int = 1,
     synthetic_weight: optax.ScalarOrSchedule = 0.5,
+    authenticity_weight: float = 1.0,
+    augmentation: Augmentation | None = None,
+    mixed_share: optax.ScalarOrSchedule = 0.0,
     real_statistics: bool = False,
     class_frequencies: Float[ArrayLike, " K"] | None = None,
     axis_name: str | None = None,
@@ -63,14 +69,19 @@ def gmcem(
         authenticator_optimizer: By default the paper's SGD(0.01).
         synthetic_ratio: M / N. The paper's 2x, 5x and 10x are 1, 4 and 9.
         synthetic_weight: w, or a schedule of the step. Equation 12 is 0.5, up to scale; pooling
-            all images is M / (N + M).
+            all images is M / (N + M). At a constant 1, the classifier is spared the real images.
+        authenticity_weight: The weight of the authenticator's verdict in the generator's loss.
+        augmentation: Applied to the samples that the classifier learns from.
+        mixed_share: The share of samples that the classifier sees blended with another, or with a
+            piece of another pasted in, under a label in proportion; or a schedule of the step.
         real_statistics: Take the classifier's batch statistics from real images only.
         class_frequencies: How often each label is drawn; uniform by default.
         axis_name: The `pmap` or `shard_map` axis over which batches are split.
     """
     learning.require_positive(num_train=num_train, synthetic_ratio=synthetic_ratio)
-    if isinstance(synthetic_weight, int | float) and not 0 <= synthetic_weight <= 1:
-        raise ValueError(f"synthetic_weight must be in [0, 1], given {synthetic_weight}")
+    weight_at = share_schedule("synthetic_weight", synthetic_weight)
+    mixed_share_at = share_schedule("mixed_share", mixed_share)
+    learns_from_real = real_statistics or synthetic_weight != 1
     classifier_optimizer = classifier_optimizer or optax.adadelta(1.0, rho=0.95, eps=1e-8)
     generator_optimizer = generator_optimizer or optax.adam(2e-4, b1=0.5)
     authenticator_optimizer = authenticator_optimizer or optax.sgd(0.01)
@@ -97,11 +108,13 @@ def gmcem(
         counted = both.is_real if real_statistics else both.mask
         logits, state = classifier.apply(params, state, keys, both.images, counted, True)
         per_image = losses.cross_entropy(logits, both.label_probs)
-        real = batch_mean(per_image, both.is_real, axis_name)
+        real = batch_mean(per_image, both.is_real, axis_name) if learns_from_real else 0
         synthetic = batch_mean(per_image, both.is_synthetic, axis_name)
         total = (1 - weight) * real + weight * synthetic + classifier.penalty(params) / num_train
-        metrics = {"classifier_loss": total, "real_loss": real, "synthetic_loss": synthetic}
-        return total, (state, metrics | classifier.summary(params) | {_COSTS: per_image})
+        metrics = {"classifier_loss": total, "synthetic_loss": synthetic, _COSTS: per_image}
+        if learns_from_real:
+            metrics["real_loss"] = jnp.asarray(real)
+        return total, (state, metrics | classifier.summary(params))
 
     def authenticator_loss(
         state: ModelState, both: synthesis.Pool, params: Params
@@ -111,26 +124,39 @@ def gmcem(
         total = synthesis.authentication_loss(logits, both, axis_name)
         return total, (state, {"authenticator_loss": total, _COSTS: losses.judged_real(logits)})
 
+    def lesson(keys: Keys, batch: Batch, drawn: synthesis.Draw, step: Array) -> synthesis.Pool:
+        """What the classifier learns from."""
+        images, label_probs, regulariser = drawn.samples
+        if augmentation is not None:
+            ids = jnp.tile(batch.ids, synthetic_ratio)
+            samples = Batch(images, label_probs.argmax(axis=1), drawn.mask, ids)
+            images = augmentation(fold_keys(drawn.keys, Stream.AUGMENTATION), samples)
+        if mixed_share != 0:
+            own_keys, share = fold_keys(drawn.keys, Stream.MIXING), mixed_share_at(step)
+            images, label_probs = mix(own_keys, images, label_probs, drawn.mask, share, axis_name)
+        changed = synthesis.Samples(images, label_probs, regulariser)
+        both = synthesis.pool(keys, batch, drawn._replace(samples=changed))
+        return both if learns_from_real else jax.tree.map(lambda rows: rows[len(keys) :], both)
+
     def step(key: PRNGKeyArray, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         assert state.generator is not None and state.authenticator is not None
         keys = image_keys(jax.random.fold_in(key, state.step), len(batch.labels), axis_name)
-        weight = jnp.asarray(
-            synthetic_weight(state.step) if callable(synthetic_weight) else synthetic_weight,
-            batch.images.dtype,
-        )
+        weight = jnp.asarray(weight_at(state.step), batch.images.dtype)
         drawn = synthesis.draw(
             generator, state.generator, keys, batch, synthetic_ratio, label_logits
         )
-        both = synthesis.pool(keys, batch, drawn)
+        taught = lesson(keys, batch, drawn, state.step)
 
         new_classifier, classifier_metrics = learning.descend(
-            partial(classifier_loss, state.classifier.state, both, weight),
+            partial(classifier_loss, state.classifier.state, taught, weight),
             state.classifier,
             classifier_optimizer,
             axis_name,
         )
         new_authenticator, authenticator_metrics = learning.descend(
-            partial(authenticator_loss, state.authenticator.state, both),
+            partial(
+                authenticator_loss, state.authenticator.state, synthesis.pool(keys, batch, drawn)
+            ),
             state.authenticator,
             authenticator_optimizer,
             axis_name,
@@ -159,12 +185,16 @@ def gmcem(
             )
             return class_logits, real_logits
 
-        costs = classifier_metrics.pop(_COSTS) + authenticator_metrics.pop(_COSTS)
+        l_c, l_a = (
+            metrics.pop(_COSTS)[-len(drawn.keys) :].reshape(synthetic_ratio, -1)
+            for metrics in (classifier_metrics, authenticator_metrics)
+        )
         if drawn.log_prob is None:
-            update = partial(synthesis.update_generator, judge)
+            update = partial(
+                synthesis.update_generator, judge, authenticity_weight=authenticity_weight
+            )
         else:
-            costs = costs.reshape(1 + synthetic_ratio, -1)[1:]
-            update = partial(synthesis.update_generator_by_score, costs)
+            update = partial(synthesis.update_generator_by_score, l_c + authenticity_weight * l_a)
         new_generator, generator_metrics = update(
             drawn, state.generator, generator_optimizer, axis_name
         )

@@ -37,6 +37,7 @@ class Stream(enum.IntEnum):
     LABEL = 4
     NOISE = 5
     GENERATOR_UPDATE = 6
+    MIXING = 7
 
 
 def start(initial: tuple[Params, ModelState], optimizer: optax.GradientTransformation) -> Learner:

@@ -92,7 +92,7 @@ def draw(
 
     def log_prob(params: Params) -> Float[Array, " M"]:
         assert generator.log_prob is not None
-        return generator.log_prob(params, noise_keys, labels, sources)
+        return generator.log_prob(params, learner.state, noise_keys, labels, sources)
 
     def generate(params: Params) -> tuple[Samples, ModelState]:
         images, label_probs, regulariser, state = generator.apply(
@@ -138,18 +138,19 @@ def update_generator(
     learner: Learner,
     optimizer: optax.GradientTransformation,
     axis_name: str | None,
+    authenticity_weight: float = 1.0,
 ) -> tuple[Learner, Metrics]:
-    """One step on (1/M) sum_m [l_C(t_m | x_m) + l_A(x_m)] + regulariser.
+    """One step on (1/M) sum_m [l_C(t_m | x_m) + authenticity_weight l_A(x_m)] + regulariser.
 
-    This is section 4.2's J_C - J_AG, with the non-saturating l_A in place of -l_AG. `judge`
-    gives the samples' class logits and their log odds of being real.
+    At 1, this is section 4.2's J_C - J_AG, with the non-saturating l_A in place of -l_AG.
+    `judge` gives the samples' class logits and their log odds of being real.
     """
 
     def loss(samples: Samples) -> Scalar:
         class_logits, real_logits = judge(fold_keys(drawn.keys, Stream.GENERATOR_UPDATE), samples)
         per_sample = (
             losses.cross_entropy(class_logits, samples.label_probs)
-            + losses.judged_real(real_logits)
+            + authenticity_weight * losses.judged_real(real_logits)
             + samples.regulariser
         )
         return batch_mean(per_sample, drawn.mask, axis_name)
@@ -171,7 +172,7 @@ def update_generator_by_score(
 ) -> tuple[Learner, Metrics]:
     """One step on the same loss, with the gradient (1/M) sum_m (c_m - b_m) grad log q(z_m).
 
-    c_m = l_C + l_A is a sample's cost, which the other networks' updates have already found. The
+    c_m is a sample's cost, whose l_C and l_A the other networks' updates have already found. The
     baseline b_m is the mean cost of the other samples of the same real image, or of the batch.
     """
     log_prob, ratio = drawn.log_prob, len(costs)

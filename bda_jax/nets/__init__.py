@@ -1,6 +1,7 @@
 """The papers' networks as Flax modules, and wrappers that fit any module to the interfaces."""
 
 from bda_jax.nets.adversarial import (
+    OutlineAuthenticator,
     PaperAuthenticator,
     PaperGenerator,
     SmallAuthenticator,
@@ -12,6 +13,7 @@ from bda_jax.nets.wrappers import as_authenticator, as_classifier, as_generator
 
 __all__ = [
     "DropoutCNN",
+    "OutlineAuthenticator",
     "PaperAuthenticator",
     "PaperGenerator",
     "ResNet18",

@@ -110,3 +110,27 @@ class SmallAuthenticator(nn.Module):
         features = maps.reshape(len(maps), -1)
         embed = nn.Embed(self.num_classes, features.shape[1], embedding_init=nn.initializers.zeros)
         return _Dense(1)(features)[:, 0] + jnp.sum(embed(labels) * features, axis=1)
+
+
+class OutlineAuthenticator(nn.Module):
+    """A `SmallAuthenticator` of an image's middle, in grey, at low resolution and unit contrast.
+
+    It judges a warp's pose. The blur of interpolation, repeated edges and changes of tone would
+    give every warp away, though they do a classifier no harm.
+    """
+
+    num_classes: int
+    dtype: DTypeLike | None = None
+
+    @nn.compact
+    def __call__(self, images: Images, labels: Labels) -> Float[Array, " B"]:
+        count, height, width, _ = images.shape
+        cell = max(min(height, width) // 14, 1)
+        rows, columns = (max(round(0.75 * side / cell), 1) for side in (height, width))
+        top, left = (height - rows * cell) // 2, (width - columns * cell) // 2
+        middle = images[:, top : top + rows * cell, left : left + columns * cell].mean(axis=3)
+        coarse = middle.reshape(count, rows, cell, columns, cell, 1).mean(axis=(2, 4))
+        coarse -= coarse.mean(axis=(1, 2), keepdims=True)
+        # The floor keeps a flat image, and its gradient, finite.
+        spread = jnp.sqrt(jnp.square(coarse).mean(axis=(1, 2), keepdims=True) + 0.01)
+        return SmallAuthenticator(self.num_classes, 8, self.dtype)(coarse / spread, labels)

@@ -32,14 +32,16 @@ class DropoutCNN(nn.Module):
     """The baseline of Dutordoir et al. (2020): two pooled 5x5 convolutions and a dense layer."""
 
     num_classes: int
+    width: int = 32
     dropout_rate: float = 0.5
     dtype: DTypeLike | None = None
 
     @nn.compact
     def __call__(self, images: Images, train: bool = False) -> Float[Array, "B K"]:
         maps = images
-        for width in 32, 64:
+        for width in self.width, 2 * self.width:
             maps = nn.relu(Conv(width, 5, dtype=self.dtype)(maps))
             maps = nn.max_pool(maps, (2, 2), (2, 2), "SAME")
-        features = nn.relu(nn.Dense(1024, dtype=self.dtype)(maps.reshape(len(maps), -1)))
+        dense = nn.Dense(32 * self.width, dtype=self.dtype)
+        features = nn.relu(dense(maps.reshape(len(maps), -1)))
         return nn.Dense(self.num_classes)(nn.Dropout(self.dropout_rate)(features, not train))

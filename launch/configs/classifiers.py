@@ -57,6 +57,19 @@ class NetworkConfig(Config):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class DropoutConfig(NetworkConfig):
+    """The dropout network that GPs are compared with. Its result has its training objective."""
+
+    width: int = setting(32, "The maps of dropout_cnn's first layer; the others scale with it.", 1)
+    dropout_rate: float = setting(0.5, "The share of dropout_cnn's dense features dropped.", 0, 1)
+
+    def make_network(self, task: Task, num_outputs: int) -> nn.Module:
+        if self.classifier != "dropout_cnn":
+            return super().make_network(task, num_outputs)
+        return nets.DropoutCNN(num_outputs, self.width, self.dropout_rate, task.dtype)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class GPConfig(Config):
     """A convolutional GP. A per-layer setting takes one value, or one for each layer."""
 

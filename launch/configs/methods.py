@@ -3,12 +3,27 @@
 import dataclasses
 from typing import Any, Literal
 
+import jax.numpy as jnp
 import numpy as np
 import optax
+from jaxtyping import Array, ArrayLike
 
-from bda_jax import Algorithm, Authenticator, Generator, algorithms, nets, warps
+from bda_jax import Algorithm, Authenticator, Generator, algorithms, augmentations, nets, warps
 from launch.configs.base import Config, Task, setting
 from launch.configs.classifiers import GPConfig, NetworkConfig
+
+_MANY_PASSES = 150
+_LAST_SHARE = 0.4
+
+
+def _fading(share: float, task: Task) -> optax.ScalarOrSchedule:
+    """It falls late in the run, so that training ends on images more like the test's."""
+
+    def schedule(step: ArrayLike) -> Array:
+        progress = jnp.minimum(step / task.schedule_steps, 1)
+        return share * (1 - (1 - _LAST_SHARE) * progress**3)
+
+    return schedule if share else 0.0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,7 +69,12 @@ class _Gmcem(_Generative):
         "paper", "The generator: a network on noise, or learned warps of real images."
     )
     entropy_weight: float = setting(0.4, "How strongly the warps' ranges are widened.", 0)
-    authenticator: Literal["paper", "small"] = setting("paper", "The authenticator.")
+    sample_shift: float = setting(0.0, "Shift samples by up to this fraction of their side.", 0, 1)
+    mixed_share: float = setting(0.0, "The most samples that are mixed with another.", 0, 1)
+    authenticator: Literal["paper", "small", "outline"] = setting(
+        "paper", "The authenticator: outline sees little but the pose, as suits warps."
+    )
+    authenticity_weight: float = setting(1.0, "Its verdict's weight in the generator's loss.", 0)
     authenticator_optimizer: Literal["sgd", "adam"] = setting("sgd", "Its optimiser.")
     authenticator_rate: float = setting(0.01, "Its rate, at its peak.", 0)
     synthetic_weight: float = setting(0.5, "The samples' share of the classifier's loss.", 0, 1)
@@ -62,10 +82,19 @@ class _Gmcem(_Generative):
     ramp: float = setting(0.0, "The share of the steps over which that weight rises from 0.", 0, 1)
     real_statistics: bool = setting(False, "Take batch statistics from real images only.")
 
+    def _repetition(self, task: Task) -> float:
+        """In [0, 1]. Harsh samples pay only in a run that sees each image many times."""
+        return min(task.schedule_steps * self.batch_size / task.num_train / _MANY_PASSES, 1)
+
     def make_generator(self, task: Task) -> Generator:
         if self.generator != "warp":
             return super().make_generator(task)
-        return warps.warp_generator(task.num_classes, entropy_weight=self.entropy_weight)
+        return warps.warp_generator(
+            task.num_classes,
+            entropy_weight=self.entropy_weight,
+            deformed_share=_fading(0.8 * self._repetition(task), task),
+            retoned_share=_fading(0.5, task),
+        )
 
     def describe_generator(self, params: Any, task: Task) -> dict[str, list[float]]:
         if not isinstance(params, warps.Warps):
@@ -76,20 +105,19 @@ class _Gmcem(_Generative):
         }
 
     def make_authenticator(self, task: Task) -> Authenticator:
-        # Telling a warp from a real image takes less than teaching a generator to draw.
-        width = 8 if self.generator == "warp" else 16
-        module = (
-            nets.PaperAuthenticator(dtype=task.dtype)
-            if self.authenticator == "paper"
-            else nets.SmallAuthenticator(task.num_classes, width, dtype=task.dtype)
-        )
-        return nets.as_authenticator(module, axis_name=task.axis_name)
+        modules = {
+            "paper": nets.PaperAuthenticator(dtype=task.dtype),
+            "small": nets.SmallAuthenticator(task.num_classes, dtype=task.dtype),
+            "outline": nets.OutlineAuthenticator(task.num_classes, dtype=task.dtype),
+        }
+        return nets.as_authenticator(modules[self.authenticator], axis_name=task.axis_name)
 
     def make_algorithm(self, task: Task) -> Algorithm:
         ratio = self.synthetic_ratio
         weight = ratio / (1 + ratio) if self.pooled else self.synthetic_weight
         ramp_steps = round(self.ramp * task.schedule_steps)
         rate = self.rate(self.authenticator_rate, task)
+        shifts = augmentations.standard(flip=False, max_shift=self.sample_shift)
         uses_sgd = self.authenticator_optimizer == "sgd"
         return algorithms.gmcem(
             self.make_classifier(task, task.num_classes),
@@ -102,6 +130,9 @@ class _Gmcem(_Generative):
             authenticator_optimizer=optax.sgd(rate) if uses_sgd else optax.adam(rate, b1=0.5),
             synthetic_ratio=ratio,
             synthetic_weight=optax.linear_schedule(0, weight, ramp_steps) if ramp_steps else weight,
+            authenticity_weight=self.authenticity_weight,
+            augmentation=shifts if self.sample_shift else None,
+            mixed_share=_fading(self.mixed_share * self._repetition(task) ** 2, task),
             real_statistics=self.real_statistics,
             class_frequencies=self._class_frequencies(task),
             axis_name=task.axis_name,

@@ -4,7 +4,7 @@ from typing import Any
 
 from launch.command import suggestion
 from launch.configs.base import SHIPPED_SAMPLE, Config
-from launch.configs.classifiers import GPConfig, NetworkConfig
+from launch.configs.classifiers import DropoutConfig, GPConfig, NetworkConfig
 from launch.configs.fixed import PmdaConfig, StandardConfig, TrivialConfig
 from launch.configs.methods import AcganConfig, GmcemConfig, GmcemGPConfig
 from launch.console import UserError
@@ -26,7 +26,7 @@ _METHODS: dict[str, type[Config]] = {
     "gmcem": GmcemConfig,
     "gmcem_warp": GmcemConfig,
     "acgan": AcganConfig,
-    "cnn": NetworkConfig,
+    "cnn": DropoutConfig,
     "convgp": GPConfig,
     "tick": GPConfig,
     "gmcem_tick": GmcemGPConfig,
@@ -69,13 +69,13 @@ def _small_gp_settings(depth: int, warm: bool, alone: bool) -> Settings:
     }
 
 
-def _small_settings(method: str, depth: int, warm: bool) -> Settings:
+def _small_settings(method: str, depth: int, warm: bool, warps: bool) -> Settings:
     settings: Settings = {"steps": 1500, "batch_size": 64, "schedule": "cosine"}
     settings["max_image_size"] = 32
     if method == "cnn":
         settings |= _DROPOUT_CNN | {"steps": 1000}
     elif issubclass(_METHODS[method], GPConfig):
-        settings |= _small_gp_settings(depth, warm, alone=method != "gmcem_tick")
+        settings |= _small_gp_settings(depth, warm, alone=method != "gmcem_tick" or warps)
     else:
         settings |= {"classifier": "small_cnn", "optimizer": "adam", "learning_rate": 5e-3}
         settings["calibrate"] = True
@@ -85,36 +85,33 @@ def _small_settings(method: str, depth: int, warm: bool) -> Settings:
     if method in ("gmcem", "gmcem_tick", "acgan"):
         settings |= {"generator": "small", "generator_rate": 1e-3, "uniform_labels": False}
     if method == "gmcem":
-        settings |= {"real_statistics": True}
+        settings |= {"real_statistics": True, "sample_shift": 0.1}
     if method in ("gmcem", "gmcem_tick"):
         settings |= {
             "authenticator": "small",
             "authenticator_optimizer": "adam",
             "authenticator_rate": 1e-3,
-            "synthetic_weight": 0.3,
+            "synthetic_weight": 0.2,
             "ramp": 0.8,
         }
     return settings
 
 
-def _warp_settings(images_per_update: int) -> Settings:
-    return {
-        "batch_size": images_per_update // 4,
-        "synthetic_ratio": 3,
-        "synthetic_weight": 0.9,
-        "ramp": 0.0,
-        "real_statistics": False,
-        "generator": "warp",
-        "generator_rate": 0.03,
-        "authenticator": "small",
-        "authenticator_optimizer": "adam",
-        "authenticator_rate": 1e-3,
-    }
-
-
+_WARPS: Settings = {
+    "synthetic_weight": 1.0,
+    "ramp": 0.0,
+    "real_statistics": False,
+    "generator_rate": 0.03,
+    "sample_shift": 0.0,
+    "mixed_share": 0.75,
+    "authenticator": "outline",
+    "authenticity_weight": 0.4,
+    "authenticator_optimizer": "adam",
+    "authenticator_rate": 1e-3,
+}
 _FIXED: dict[str, Settings] = {
     "plain": {},
-    "pmda": {"fresh": True},
+    "pmda": {"fresh": True, "max_degrees": 20.0},
     "standard": {"max_shift": 0.07},
     "trivial": {"max_shift": 0.07},
 }
@@ -138,13 +135,15 @@ def named(name: str, **overrides: Any) -> Config:
     if method == "gmcem_warp":
         method, overrides = "gmcem", {"generator": "warp"} | overrides
     depth = overrides.get("depth", 1)
+    warps = method.startswith("gmcem") and overrides.get("generator") == "warp"
     if preset == "small":
-        settings = _small_settings(method, depth, bool(overrides.get("warm_start")))
+        settings = _small_settings(method, depth, bool(overrides.get("warm_start")), warps)
     else:
         settings = _paper_settings(preset, method, depth)
-    if method.startswith("gmcem") and overrides.get("generator") == "warp":
-        is_small_network = preset == "small" and method != "gmcem_tick"
-        settings |= _warp_settings(128 if is_small_network else settings.get("batch_size", 100))
+    if warps:
+        settings |= _WARPS
+        if (preset, method) == ("small", "gmcem"):
+            settings["batch_size"] = 128  # The classifier sees their warps alone.
     if method == "convgp":
         settings["kernel"] = "weighted"
     settings["data"] = SOURCES[preset]

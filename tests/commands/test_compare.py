@@ -1,5 +1,6 @@
 import json
 import statistics
+from pathlib import Path
 
 import pytest
 
@@ -13,7 +14,8 @@ def test_settings_reach_the_configs_that_have_them():
     standard, tick, plain = compare._entries(listed, ["--config.steps=5", "--config.l2=0"])
     assert standard.settings == {"steps": 7, "l2": 0, "flip": True}
     assert tick.settings == {"steps": 5, "depth": 2, "stride": (2, 1)}
-    assert (tick.folder, plain.folder) == ("small_tick+depth=2+stride=2,1", "small_plain")
+    folders = [str(entry.run_at(1, Path())[1].path) for entry in (tick, plain)]
+    assert folders == ["small_tick+depth=2+stride=2,1/seed-1", "small_plain/seed-1"]
 
 
 @pytest.mark.parametrize(

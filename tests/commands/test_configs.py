@@ -131,7 +131,8 @@ def test_a_dispatch_of_gp_steps_lowers_for_accelerators(depth, stripes):
 def test_the_small_methods_share_a_classifier_and_a_budget(method):
     config = configs.named(f"small_{method}")
     samples = config.synthetic_ratio if "gmcem" in method else 0
-    assert config.batch_size * (1 + samples) == 128
+    real = getattr(config, "synthetic_weight", 0) < 1
+    assert config.batch_size * (real + samples) == 128
     for field in "classifier", "optimizer", "learning_rate", "schedule", "l2", "steps", "calibrate":
         assert getattr(config, field) == getattr(configs.named("small_plain"), field)
 

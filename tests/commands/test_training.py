@@ -174,7 +174,7 @@ def test_a_collapsed_generator_is_reported(gmcem_run, stripes, tmp_path, capsys,
 
     for sampler, diversity in (lambda state, split: split, 1), (collapsed, 0):
         model.sampler = lambda sampler=sampler: sampler
-        figures = SampleWatch(model, train, tmp_path).look(None, 1)
+        figures = SampleWatch(model, train, Workdir(tmp_path)).look(None, 1)
         assert figures["sample_diversity"] == pytest.approx(diversity, abs=0.05)
         assert ("collapsed" in capsys.readouterr().err) == (diversity == 0)
 
@@ -184,7 +184,7 @@ def test_a_collapsed_generator_is_reported(gmcem_run, stripes, tmp_path, capsys,
     [
         ("small_pmda", {"synthetic_ratio": 4}, CALIBRATION_KEYS),
         ("small_acgan", {}, CALIBRATION_KEYS),
-        ("small_cnn", {"dropout_samples": 3}, set()),
+        ("small_cnn", {"dropout_samples": 3, "width": 8}, {"train_objective"}),
         ("small_convgp", TINY_GP, {"neg_elbo"}),
         ("small_gmcem_tick", TINY_GP, {"neg_elbo"}),
     ],

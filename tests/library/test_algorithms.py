@@ -27,8 +27,10 @@ def sgd_step(loss, params):
     return jax.tree.map(lambda p, g: p - 0.1 * g, params, jax.grad(loss)(params))
 
 
-@pytest.mark.parametrize(("ratio", "weight"), [(1, 0.5), (4, 0.8), (9, 0.3)])
-def test_a_gmcem_step_follows_the_equations(float64, ratio, weight):
+@pytest.mark.parametrize(
+    ("ratio", "weight", "authenticity", "gain"), [(1, 0.5, 1, 1), (4, 0.8, 1, 1), (9, 0.3, 0.4, 2)]
+)
+def test_a_gmcem_step_follows_the_equations(float64, ratio, weight, authenticity, gain):
     classify, authenticate = tiny.Net(3, False), tiny.Net(1, False)
     algorithm = tiny.algorithm(
         "gmcem",
@@ -37,6 +39,8 @@ def test_a_gmcem_step_follows_the_equations(float64, ratio, weight):
         authenticator=nets.as_authenticator(authenticate),
         synthetic_ratio=ratio,
         synthetic_weight=weight,
+        authenticity_weight=authenticity,
+        augmentation=None if gain == 1 else lambda keys, samples: gain * samples.images,
     )
     batch = tiny.batch(6)
     state = tiny.widened(algorithm.init(KEY, batch))
@@ -54,7 +58,7 @@ def test_a_gmcem_step_follows_the_equations(float64, ratio, weight):
         classifier = sgd_step(
             lambda p: (
                 (1 - weight) * surprise(p, batch.images)
-                + weight * surprise(p, samples)
+                + weight * surprise(p, gain * samples)
                 + 0.5 * sum(jnp.sum(layer["kernel"] ** 2) for layer in p.values()) / tiny.NUM_TRAIN
             ),
             state.classifier.params,
@@ -68,7 +72,7 @@ def test_a_gmcem_step_follows_the_equations(float64, ratio, weight):
         generator = sgd_step(
             lambda offset: (
                 surprise(classifier, batch.images + offset)
-                - jnp.log(p_real(authenticator, batch.images + offset)).mean()
+                - authenticity * jnp.log(p_real(authenticator, batch.images + offset)).mean()
                 + jnp.sum(offset**2)
             ),
             state.generator.params,

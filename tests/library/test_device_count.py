@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 from bda_jax import Batch, algorithms, gp, warps
 from tests import tiny
 
+WARPS = {"generator": warps.warp_generator(tiny.CLASSES), "mixed_share": 0.7}
 AXIS = "devices"
 
 
@@ -54,7 +55,8 @@ def assert_same_update(make, count, size, spreads=(under_pmap, under_shard_map))
     [
         ("gmcem", {}, 10),
         ("gmcem", {"synthetic_ratio": 4, "real_statistics": True}, 5),  # A device is all padding.
-        ("gmcem", {"generator": warps.warp_generator(tiny.CLASSES), "synthetic_ratio": 3}, 10),
+        ("gmcem", WARPS | {"synthetic_ratio": 3}, 10),
+        ("gmcem", WARPS | {"synthetic_weight": 1.0}, 5),
         ("acgan", {}, 10),
         ("pmda", {}, 10),
     ],

@@ -4,7 +4,7 @@ import numpy as np
 import optax
 import pytest
 
-from bda_jax import Authenticator, Batch, Classifier, Generator, algorithms, warps
+from bda_jax import Authenticator, Batch, Classifier, Generator, algorithms, mixing, nets, warps
 from tests import tiny
 
 KEY = jax.random.key(0)
@@ -19,13 +19,15 @@ INDIFFERENT = Classifier(
 def only(params, name, share):
     """Every range all but nil, but for one at `share` of the prior's, and no mirror images."""
     shares = np.where(np.array(list(warps._PRIOR)) == name, share, 1e-9)
-    return warps.Warps(jnp.log(3 * shares), params.by_class, params.flip - 9)
+    return warps.Warps(jnp.log(shares / warps._INITIAL_SHARE), params.by_class, params.flip - 9)
 
 
-def draw(generator, params, image):
+def draw(generator, params, image, step=0):
     batch = Batch.of(np.tile(image, (len(KEYS), 1, 1, 1)), np.ones(len(KEYS), int))
-    images, label_probs, *_ = jax.jit(generator.apply)(params, {}, KEYS, 0 * batch.labels, batch)
+    apply = jax.jit(generator.apply)
+    images, label_probs, _, state = apply(params, {"step": step}, KEYS, 0 * batch.labels, batch)
     assert (label_probs.argmax(axis=1) == 1).all()
+    assert state["step"] == step + 1
     return np.asarray(images)
 
 
@@ -54,6 +56,51 @@ def test_samples_have_the_ranges_that_are_reported():
     assert 100 * (places(flipping)[1] < 0).mean() == pytest.approx(reported, abs=3)
 
 
+def test_the_share_of_deformed_samples_follows_its_schedule():
+    generator = warps.warp_generator(2, deformed_share=optax.linear_schedule(1, 0, 10))
+    params = only(generator.init(KEY, None)[0], "rotation", 1)
+    image = np.random.default_rng(0).uniform(-1, 1, (9, 9, 1)).astype(np.float32)
+    changed = abs(draw(generator, params, image, step=7) - image).max(axis=(1, 2, 3)) > 1e-3
+    assert changed.mean() == pytest.approx(0.3, abs=0.04)
+
+
+def test_a_mixed_sample_is_labelled_by_its_pixels_and_takes_none_from_padding():
+    labels, mask = np.arange(2000) % 3, np.arange(2000) % 5 > 0
+    label_probs = np.eye(3, dtype=np.float32)[labels]
+    images = np.tile(label_probs[:, None, None], (1, 20, 30, 1))
+    images[~mask] = np.nan
+    mixed, probs = (x[mask] for x in mixing.mix(KEYS, images, label_probs, mask, 0.6, None))
+    np.testing.assert_allclose(mixed.mean(axis=(1, 2)), probs, atol=1e-5)
+    assert (probs.argmax(axis=1) == labels[mask]).all()
+    # A third of the partners are of the same class.
+    assert (probs.max(axis=1) < 1).mean() == pytest.approx(0.6 * 2 / 3, abs=0.04)
+
+
+def test_at_full_weight_the_classifier_is_spared_the_real_images(float64):
+    """The update is the one that a real batch of no weight gives."""
+    classifier = nets.as_classifier(tiny.Net(tiny.CLASSES, regularised=False))
+    states, batch = [], tiny.batch(6)
+    for weight in 1.0, lambda step: 1.0:
+        options = {"generator": warps.warp_generator(tiny.CLASSES), "mixed_share": 0.5}
+        algorithm = tiny.algorithm(
+            "gmcem", classifier=classifier, synthetic_weight=weight, **options
+        )
+        state, metrics = jax.jit(algorithm.step)(KEY, algorithm.init(KEY, batch), batch)
+        assert ("real_loss" in metrics) == callable(weight)
+        states.append(state)
+    tiny.assert_close(*states, 1e-6)
+
+
+@pytest.mark.parametrize("shape", [(32, 32, 3), (28, 41, 1), (1, 3, 2)])
+def test_the_outline_authenticator_ignores_the_border_and_the_brightness(shape):
+    module, batch = nets.OutlineAuthenticator(tiny.CLASSES), tiny.batch(3, shape)
+    judge = jax.jit(lambda images: module.init_with_output(KEY, images, batch.labels)[0])
+    changed = np.array(batch.images) + 0.2
+    changed[:, : shape[0] // 10] = 0
+    np.testing.assert_allclose(judge(changed), judge(batch.images), atol=1e-5)
+    assert not np.allclose(judge(batch.images[:, :, ::-1]), judge(batch.images), atol=1e-3)
+
+
 @pytest.mark.parametrize("ratio", [1, 3])
 def test_the_score_functions_gradient_is_that_of_the_expected_loss(ratio):
     """Pixels are N(mean, 1) and cost softplus(pixel), whose slope averages 1/2 at mean 0."""
@@ -65,7 +112,7 @@ def test_the_score_functions_gradient_is_that_of_the_expected_loss(ratio):
         images = pixels(mean, keys).reshape(-1, 1, 1, 1)
         return images, jax.nn.one_hot(labels, 2), 0.2 * mean, state
 
-    def log_prob(mean, keys, labels, batch):
+    def log_prob(mean, state, keys, labels, batch):
         return jax.scipy.stats.norm.logpdf(pixels(mean, keys), mean)
 
     generator = Generator(lambda key, batch: (jnp.zeros(()), {}), apply, log_prob=log_prob)
@@ -80,11 +127,12 @@ def test_the_score_functions_gradient_is_that_of_the_expected_loss(ratio):
         num_train=10,
         num_classes=2,
         synthetic_ratio=ratio,
+        authenticity_weight=2.0,
         generator_optimizer=optax.sgd(1.0),
     )
     batch = Batch.of(np.zeros((10_000, 1, 1, 1), np.float32), np.zeros(10_000, int))
     state, _ = jax.jit(algorithm.step)(KEY, algorithm.init(KEY, batch), batch)
-    assert float(state.generator.params) == pytest.approx(-(0.5 + 0.2), abs=0.03)
+    assert float(state.generator.params) == pytest.approx(-(2 * 0.5 + 0.2), abs=0.06)
 
 
 def test_it_learns_which_class_may_be_mirrored():
@@ -105,7 +153,7 @@ def test_it_learns_which_class_may_be_mirrored():
         linear,
         num_train=64,
         num_classes=2,
-        synthetic_ratio=3,
+        synthetic_weight=1.0,
         generator_optimizer=optax.adam(0.02),
         authenticator_optimizer=optax.adam(0.02),
     )
@@ -119,7 +167,7 @@ def test_it_learns_which_class_may_be_mirrored():
 
 
 def test_bad_settings_are_refused():
-    with pytest.raises(ValueError, match="shares in"):
+    with pytest.raises(ValueError, match=r"deformed_share must be in \[0, 1\]"):
         warps.warp_generator(2, deformed_share=2)
     sgd = optax.sgd(0.1)
     with pytest.raises(ValueError, match="gradients"):

@@ -1,0 +1,1 @@
+"""The published results of the two papers, each as one command."""
