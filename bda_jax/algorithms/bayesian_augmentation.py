@@ -44,6 +44,7 @@ def gmcem(
     authenticator_optimizer: optax.GradientTransformation | None = None,
     synthetic_ratio: int = 1,
     synthetic_weight: optax.ScalarOrSchedule = 0.5,
+    penalty_weight: float = 1.0,
     authenticity_weight: float = 1.0,
     augmentation: Augmentation | None = None,
     mixed_share: optax.ScalarOrSchedule = 0.0,
@@ -70,6 +71,7 @@ def gmcem(
         synthetic_ratio: M / N. The paper's 2x, 5x and 10x are 1, 4 and 9.
         synthetic_weight: w, or a schedule of the step. Equation 12 is 0.5, up to scale; pooling
             all images is M / (N + M). At a constant 1, the classifier is spared the real images.
+        penalty_weight: Times the penalty. At 1/k, an image's samples count as k observations.
         authenticity_weight: The weight of the authenticator's verdict in the generator's loss.
         augmentation: Applied to the samples that the classifier learns from.
         mixed_share: The share of samples that the classifier sees blended with another, or with a
@@ -110,7 +112,8 @@ def gmcem(
         per_image = losses.cross_entropy(logits, both.label_probs)
         real = batch_mean(per_image, both.is_real, axis_name) if learns_from_real else 0
         synthetic = batch_mean(per_image, both.is_synthetic, axis_name)
-        total = (1 - weight) * real + weight * synthetic + classifier.penalty(params) / num_train
+        penalty = penalty_weight * classifier.penalty(params) / num_train
+        total = (1 - weight) * real + weight * synthetic + penalty
         metrics = {"classifier_loss": total, "synthetic_loss": synthetic, _COSTS: per_image}
         if learns_from_real:
             metrics["real_loss"] = jnp.asarray(real)

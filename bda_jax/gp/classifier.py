@@ -154,16 +154,22 @@ def conv_gp_classifier(
 def parameter_labels(params: Any) -> Any:
     """Labels for `optax.multi_transform`, for any pytree that holds GP layers.
 
-    "mean" is the mean of a q(u), "factor" the entries below the diagonal of its covariance factor,
-    which are many and want a small rate, and "other" is all the rest.
+    "mean" is the mean of a q(u), and "factor" the entries below the diagonal of its covariance
+    factor, which are many and want a small rate. "location" is the inducing patches' locations,
+    which are in pixels and want a large one. "other" is all the rest.
     """
 
     def label(node: Any) -> Any:
-        if not isinstance(node, WhitenedGaussian):
-            return "other"
-        return node.replace(mean="mean", log_scale="other", strips=("factor",) * len(node.strips))
+        if isinstance(node, WhitenedGaussian):
+            strips = ("factor",) * len(node.strips)
+            return node.replace(mean="mean", log_scale="other", strips=strips)
+        if isinstance(node, kernels.InducingPatches):
+            locations = None if node.locations is None else "location"
+            return node.replace(patches="other", locations=locations)
+        return "other"
 
-    return jax.tree.map(label, params, is_leaf=lambda node: isinstance(node, WhitenedGaussian))
+    kinds = WhitenedGaussian, kernels.InducingPatches
+    return jax.tree.map(label, params, is_leaf=lambda node: isinstance(node, kinds))
 
 
 def _summary(params: DeepGP) -> Metrics:

@@ -85,6 +85,7 @@ class GPConfig(Config):
     learning_rate: float = setting(0.01, "Adam's peak rate for kernels and inducing patches.", 0)
     mean_rate: float = setting(0.03, "Adam's peak rate for the mean of q(u).", 0)
     factor_rate: float = setting(0.001, "Adam's peak rate for the factor of q(u).", 0)
+    location_rate: float = setting(0.03, "Adam's peak rate for inducing patches' locations.", 0)
     warm_start: str = setting("", "The workdir of a shallower GP to start from.")
 
     def make_classifier(self, task: Task, num_outputs: int) -> Classifier:
@@ -103,8 +104,14 @@ class GPConfig(Config):
         )
 
     def make_optimizer(self, task: Task) -> optax.GradientTransformation:
-        peaks = {"mean": self.mean_rate, "factor": self.factor_rate, "other": self.learning_rate}
+        peaks = {
+            "mean": self.mean_rate,
+            "factor": self.factor_rate,
+            "location": self.location_rate,
+            "other": self.learning_rate,
+        }
+        # The first gradients are far larger than later ones, so Adam must soon forget them.
         return optax.partition(
-            {label: optax.adam(self.rate(peak, task)) for label, peak in peaks.items()},
+            {label: optax.adam(self.rate(peak, task), b2=0.99) for label, peak in peaks.items()},
             gp.parameter_labels,
         )

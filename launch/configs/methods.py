@@ -80,11 +80,20 @@ class _Gmcem(_Generative):
     synthetic_weight: float = setting(0.5, "The samples' share of the classifier's loss.", 0, 1)
     pooled: bool = setting(False, "Use M / (N + M) in place of synthetic_weight.")
     ramp: float = setting(0.0, "The share of the steps over which that weight rises from 0.", 0, 1)
+    penalty_weight: float = setting(
+        1.0,
+        "Times the KL or L2 term: 1/k counts an image k times, or as often as it is seen.",
+        0,
+        1,
+    )
     real_statistics: bool = setting(False, "Take batch statistics from real images only.")
+
+    def _passes(self, task: Task) -> float:
+        return task.schedule_steps * self.batch_size / task.num_train
 
     def _repetition(self, task: Task) -> float:
         """In [0, 1]. Harsh samples pay only in a run that sees each image many times."""
-        return min(task.schedule_steps * self.batch_size / task.num_train / _MANY_PASSES, 1)
+        return min(self._passes(task) / _MANY_PASSES, 1)
 
     def make_generator(self, task: Task) -> Generator:
         if self.generator != "warp":
@@ -130,6 +139,7 @@ class _Gmcem(_Generative):
             authenticator_optimizer=optax.sgd(rate) if uses_sgd else optax.adam(rate, b1=0.5),
             synthetic_ratio=ratio,
             synthetic_weight=optax.linear_schedule(0, weight, ramp_steps) if ramp_steps else weight,
+            penalty_weight=max(self.penalty_weight, 1 / max(self._passes(task), 1)),
             authenticity_weight=self.authenticity_weight,
             augmentation=shifts if self.sample_shift else None,
             mixed_share=_fading(self.mixed_share * self._repetition(task) ** 2, task),

@@ -66,6 +66,7 @@ def _small_gp_settings(depth: int, warm: bool, alone: bool) -> Settings:
         "learning_rate": 0.03,
         "mean_rate": 0.12,
         "factor_rate": 0.005,
+        "location_rate": 0.1,
     }
 
 
@@ -142,6 +143,9 @@ def named(name: str, **overrides: Any) -> Config:
         settings = _paper_settings(preset, method, depth)
     if warps:
         settings |= _WARPS
+        if method == "gmcem_tick":
+            # The KL term lets a GP fit no more than its observations pay for.
+            settings |= {"penalty_weight": 0.02, "mixed_share": 0.0}
         if (preset, method) == ("small", "gmcem"):
             settings["batch_size"] = 128  # The classifier sees their warps alone.
     if method == "convgp":

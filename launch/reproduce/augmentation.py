@@ -43,6 +43,7 @@ def _entry(scale: Scale, network: str, method: str, size: int) -> Entry:
         cpu |= {"fresh": False, "max_degrees": 10.0, "max_shift": 0.1}
     if method in ("gmcem", "pooled"):
         settings |= {"synthetic_weight": 0.5, "pooled": "pooled" in label}
+        cpu["sample_shift"] = 0.0
         method = "gmcem"
     return scale.entry(label, method, cpu=cpu, **settings)
 

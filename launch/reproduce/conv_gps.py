@@ -40,7 +40,7 @@ _KERNELS = "convgp", "tick"
 
 
 def _shallow(scale: Scale) -> list[Entry]:
-    gp = {"steps": 5000, "num_inducing": (768,), "stride": (1,), "eval_every": 2500}
+    gp = {"steps": 6000, "num_inducing": (768,), "stride": (1,), "factor_rate": 0.002}
     return [
         scale.entry("shallow-convgp", "convgp", cpu=gp),
         scale.entry("shallow-cnn", "cnn", cpu={}),

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from bda_jax import algorithms, warps
 from launch import configs, train
 from launch.configs import choice, presets
 from launch.console import UserError
@@ -142,3 +143,19 @@ def test_colour_images_are_mirrored_unless_told_otherwise():
     for flip, expected in ("auto", [True, False]), (True, [True, True]), (False, [False, False]):
         config = configs.named("small_standard", flip=flip)
         assert [config._flips(task) for task in (TASK, grey)] == expected
+
+
+@pytest.mark.parametrize(
+    ("passes", "deformed", "mixed", "penalty"),
+    [(0.5, 0.8 / 300, 0.5 / 300**2, 1), (15, 0.08, 0.005, 1 / 15), (600, 0.8, 0.5, 0.02)],
+)
+def test_warps_are_as_harsh_as_the_run_is_repetitive(passes, deformed, mixed, penalty, monkeypatch):
+    given = {}
+    monkeypatch.setattr(warps, "warp_generator", lambda *_, **options: given.update(options))
+    monkeypatch.setattr(algorithms, "gmcem", lambda *_, **options: given.update(options))
+    task = dataclasses.replace(TASK, class_counts=(64, 64), schedule_steps=round(2 * passes))
+    configs.named("small_gmcem_tick", generator="warp", mixed_share=0.5).make_algorithm(task)
+    assert given["penalty_weight"] == pytest.approx(penalty)
+    for name, first in ("deformed_share", deformed), ("mixed_share", mixed):
+        shares = [float(given[name](run * task.schedule_steps)) for run in (0, 1, 2)]
+        assert shares == pytest.approx([first, 0.4 * first, 0.4 * first], rel=1e-5)

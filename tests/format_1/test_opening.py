@@ -12,7 +12,7 @@ from launch.workdir import Workdir
 from tests.format_1 import write
 
 
-@pytest.mark.parametrize("name", ["network", "gp"])
+@pytest.mark.parametrize("name", ["network", "warps", "gp"])
 def test_a_saved_run_predicts_as_it_did_and_trains_on(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(write.SAVED, tmp_path / "saved"))
     workdir = Workdir(name)

@@ -22,9 +22,11 @@ from tests import tiny
 
 SAVED = Path(__file__).with_name("saved")
 _SETTINGS = {"data": "./stripes.npz", "steps": 20, "batch_size": 10}
-_DEEP_GP = {"depth": 2, "num_inducing": (4,), "patch_size": (3,), "hidden_maps": (2,)}
+_SMALL_GP = {"num_inducing": (4,), "patch_size": (3,)}
+_DEEP_GP = _SMALL_GP | {"depth": 2, "hidden_maps": (2,)}
 _SHIPPED_NETWORKS = {
     "small_gmcem": {},
+    "small_gmcem_warp": {},
     "small_cnn": {},
     "cifar100_gmcem": {},
     "mnist_acgan": {"classifier": "resnetpa"},
@@ -60,6 +62,7 @@ def _write_here():
     code = Path(shutil.copy(Path(__file__).with_name("network.py"), "network.py"))
     runs = {
         "network": choice.choose(str(code), **_SETTINGS)._replace(file=code),
+        "warps": choice.choose("small_gmcem_tick", generator="warp", **_SETTINGS, **_SMALL_GP),
         "gp": choice.choose("small_tick", stride=(1,), **_SETTINGS, **_DEEP_GP),
     }
     for name, chosen in runs.items():

@@ -41,7 +41,7 @@ def test_a_few_mostly_black_images_are_fitted_with_one_trace(options):
     params, state = classifier.init(KEY, images)
     for layer in params.layers:
         assert len(np.unique(layer.inducing.patches, axis=0)) == 20
-    rates = {"mean": 0.05, "factor": 0.01, "other": 0.02}
+    rates = {"mean": 0.05, "factor": 0.01, "location": 0.02, "other": 0.02}
     optimizer = optax.multi_transform(
         {label: optax.adam(rate) for label, rate in rates.items()}, gp.parameter_labels
     )
@@ -161,7 +161,7 @@ def test_the_summary_the_labels_and_the_key_paths():
         ".layers[1].kernel.location.log_lengthscale": "other",
         ".layers[1].kernel.weights": "other",
         ".layers[1].inducing.patches": "other",
-        ".layers[1].inducing.locations": "other",
+        ".layers[1].inducing.locations": "location",
         ".layers[1].q.mean": "mean",
         ".layers[1].q.log_scale": "other",
         ".layers[1].q.strips[0]": "factor",

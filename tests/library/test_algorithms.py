@@ -40,6 +40,7 @@ def test_a_gmcem_step_follows_the_equations(float64, ratio, weight, authenticity
         synthetic_ratio=ratio,
         synthetic_weight=weight,
         authenticity_weight=authenticity,
+        penalty_weight=1 / gain,
         augmentation=None if gain == 1 else lambda keys, samples: gain * samples.images,
     )
     batch = tiny.batch(6)
@@ -59,7 +60,10 @@ def test_a_gmcem_step_follows_the_equations(float64, ratio, weight, authenticity
             lambda p: (
                 (1 - weight) * surprise(p, batch.images)
                 + weight * surprise(p, gain * samples)
-                + 0.5 * sum(jnp.sum(layer["kernel"] ** 2) for layer in p.values()) / tiny.NUM_TRAIN
+                + 0.5
+                / gain
+                * sum(jnp.sum(layer["kernel"] ** 2) for layer in p.values())
+                / tiny.NUM_TRAIN
             ),
             state.classifier.params,
         )
