@@ -293,7 +293,8 @@ def test_a_run_of_warps_leaves_its_ranges_and_gives_samples(stripes, tmp_path):
     ranges = json.loads((tmp_path / "learned_ranges.json").read_bytes())
     assert list(ranges) == ["top", "middle", "bottom"]
     assert 0 < ranges["top"]["flip %"] < 100
-    assert ranges["top"]["rotation °"] != ranges["bottom"]["rotation °"]
+    assert ranges["top"]["shift down %"] != ranges["bottom"]["shift down %"]
+    assert ranges["top"]["rotation °"] > 0
     assert "saturation %" not in ranges["top"]
     sample.main([f"--workdir={tmp_path}", "--count=30", f"--output={tmp_path / 'samples.npz'}"])
     with np.load(tmp_path / "samples.npz") as samples:
