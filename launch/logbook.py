@@ -5,10 +5,20 @@ import json
 import os
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from launch.storage import naming, replacing
 from launch.workdir import Workdir
+
+
+def read(path: Path) -> list[dict[str, Any]]:
+    """The lines of a metrics.jsonl, without any that a power cut has torn."""
+    entries = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        with contextlib.suppress(ValueError):
+            entries.append(json.loads(line))
+    return entries
 
 
 def rewind(workdir: Workdir, step: int) -> int:

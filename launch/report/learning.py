@@ -1,12 +1,11 @@
 """The report's learning curves, from metrics.jsonl."""
 
 import collections
-import contextlib
 import fnmatch
-import json
 from pathlib import Path
 from typing import NamedTuple
 
+from launch import logbook
 from launch.report import plots
 
 _PANELS = {
@@ -29,13 +28,10 @@ class Panel(NamedTuple):
 def _logged(path: Path) -> dict[str, dict[int, float]]:
     """Each figure's values by step."""
     figures: dict[str, dict[int, float]] = collections.defaultdict(dict)
-    for line in path.read_bytes().splitlines() if path.exists() else []:
-        # A power cut can tear a line, and the curves do without it.
-        with contextlib.suppress(ValueError):
-            entry = json.loads(line)
-            for name, value in entry.items():
-                if value is not None:
-                    figures[name][entry["step"]] = value
+    for entry in logbook.read(path):
+        for name, value in entry.items():
+            if value is not None:
+                figures[name][entry["step"]] = value
     return figures
 
 

@@ -1,6 +1,5 @@
 """Figures 3 to 7 of Tran et al. (2017). They are plots, so there is no figure to quote."""
 
-import json
 import statistics
 from functools import partial
 
@@ -8,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from launch import comparison
+from launch import comparison, logbook
 from launch.reproduce.study import Finished, Scale, Study
 from launch.sweep import Entry, Settings
 from launch.workdir import Workdir
@@ -94,13 +93,9 @@ def _by_size(title: str, network: str, methods: tuple[str, ...]) -> Study:
     )
 
 
-def _logged(workdir: Workdir) -> list[dict[str, float]]:
-    return [json.loads(line) for line in workdir.metrics_file.read_bytes().splitlines()]
-
-
 def _learning_curve(workdir: Workdir) -> list[tuple[float, float]]:
     """Training seconds and validation accuracy, at each evaluation."""
-    lines = _logged(workdir)
+    lines = logbook.read(workdir.metrics_file)
     steps = np.diff([line["step"] for line in lines], prepend=0)
     seconds = np.cumsum(steps * [line["step_seconds"] for line in lines])
     return [
@@ -126,7 +121,7 @@ def _time_plot(finished: Finished) -> Figure:
 def _samples_table(finished: Finished) -> str:
     rows = [["Run", "Test accuracy %", "Samples' spread within a class, over real images'"]]
     for label, workdirs in finished.workdirs.items():
-        last = [_logged(workdir)[-1] for workdir in workdirs]
+        last = [logbook.read(workdir.metrics_file)[-1] for workdir in workdirs]
         spreads = [line["sample_diversity"] for line in last if "sample_diversity" in line]
         figures = _accuracies(finished, label), spreads
         rows.append([f"`{label}`", *(comparison.summary(values, 2) for values in figures)])
