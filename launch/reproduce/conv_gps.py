@@ -40,10 +40,12 @@ _KERNELS = "convgp", "tick"
 
 
 def _shallow(scale: Scale) -> list[Entry]:
-    gp = {"steps": 6000, "num_inducing": (768,), "stride": (1,), "factor_rate": 0.002}
+    # The published model. The small preset's rates suit 2,000 steps, and are too noisy for more.
+    gp = {"steps": 12_000, "eval_every": 2000, "num_inducing": (1000,), "stride": (1,)}
+    gp |= {"learning_rate": 0.01, "mean_rate": 0.03, "factor_rate": 0.001, "location_rate": 0.05}
     return [
         scale.entry("shallow-convgp", "convgp", cpu=gp),
-        scale.entry("shallow-cnn", "cnn", cpu={}),
+        scale.entry("shallow-cnn", "cnn", cpu={"steps": gp["steps"], "eval_every": 2000}),
         scale.entry("shallow-tick", "tick", cpu=gp),
     ]
 
