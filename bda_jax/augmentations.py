@@ -54,7 +54,7 @@ def pmda(
 
 
 def standard(*, flip: bool, max_shift: float = 0.125) -> Augmentation:
-    """A crop of the padded image, which is a shift by whole pixels, and a mirror image by halves.
+    """A crop of the padded image, which is a shift by whole pixels, mirrored half of the time.
 
     Args:
         max_shift: The padding, as a fraction of the height and width. It repeats the edges.

@@ -10,8 +10,8 @@ from bda_jax.interfaces import LabelProbs, Labels
 
 def one_hot(labels: Labels, num_classes: int, dtype: DTypeLike) -> LabelProbs:
     """NaN for a label outside 0..K-1, which would otherwise cost nothing and go unnoticed."""
-    is_class = (labels >= 0) & (labels < num_classes)
-    return jnp.where(is_class[:, None], jax.nn.one_hot(labels, num_classes, dtype=dtype), jnp.nan)
+    is_label = labels[:, None] == jnp.arange(num_classes)
+    return jnp.where(is_label.any(axis=1, keepdims=True), is_label.astype(dtype), jnp.nan)
 
 
 def cross_entropy(logits: Float[Array, "S B K"], targets: Labels | LabelProbs) -> Float[Array, "B"]:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import ArrayLike, Bool, Float, Int, Real
 
-__all__ = ["apply_temperature", "classification_scores", "fit_temperature", "within_class_spread"]
+__all__ = ["apply_temperature", "classification_scores", "fit_temperature"]
 
-NUM_BINS = 15
+_NUM_BINS = 15
 _LOG_TEMPERATURE_SCALE = 0.5
 _MOST_TEMPERATURE = 1000.0
 
@@ -38,30 +38,28 @@ def _checked(
     return log_probs, labels
 
 
-def outcomes(
-    log_probs: Float[ArrayLike, "N K"], labels: Int[ArrayLike, " N"], num_bins: int = NUM_BINS
-) -> Outcomes:
+def outcomes(log_probs: Float[ArrayLike, "N K"], labels: Int[ArrayLike, " N"]) -> Outcomes:
     log_probs, labels = _checked(log_probs, labels)
     confidence = np.exp(log_probs.max(axis=1))
     return Outcomes(
         surprise=-log_probs[np.arange(len(labels)), labels],
         correct=log_probs.argmax(axis=1) == labels,
         confidence=confidence,
-        bins=np.digitize(confidence, np.linspace(0, 1, num_bins + 1)[1:-1], right=True),
+        bins=np.digitize(confidence, np.linspace(0, 1, _NUM_BINS + 1)[1:-1], right=True),
     )
 
 
 def classification_scores(
-    log_probs: Float[ArrayLike, "N K"], labels: Int[ArrayLike, " N"], *, num_bins: int = NUM_BINS
+    log_probs: Float[ArrayLike, "N K"], labels: Int[ArrayLike, " N"]
 ) -> dict[str, float | None]:
     """Score predictive log probabilities.
 
     Returns:
         `error`, a fraction; `nlpd` = -(1/N) sum_n log p(y_n | x_n); `nlpd_misclassified`, that
         mean over the mistakes, or None without any; and `ece` = sum_b (N_b / N) |accuracy_b -
-        confidence_b|, over `num_bins` equal bins of the top probability.
+        confidence_b|, over 15 equal bins of the top probability.
     """
-    surprise, correct, confidence, bins = outcomes(log_probs, labels, num_bins)
+    surprise, correct, confidence, bins = outcomes(log_probs, labels)
     return {
         "error": float(np.mean(~correct)),
         "nlpd": float(surprise.mean()),

@@ -11,9 +11,15 @@ from bda_jax.interfaces import Keys, Mask, Scalar
 Tree = TypeVar("Tree")
 
 
+def as_typed(key: PRNGKeyArray) -> PRNGKeyArray:
+    """Takes `jax.random.PRNGKey`'s raw keys too."""
+    is_typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    return key if is_typed else jax.random.wrap_key_data(key)
+
+
 def index_keys(key: PRNGKeyArray, index: Int[Array, " B"]) -> Keys:
     """A key for each number in `index`."""
-    return jax.vmap(jax.random.fold_in, (None, 0))(key, index)
+    return jax.vmap(jax.random.fold_in, (None, 0))(as_typed(key), index)
 
 
 def image_keys(key: PRNGKeyArray, count: int, axis_name: str | None) -> Keys:

@@ -112,9 +112,9 @@ def warp_generator(
     """Each sample is a real image under a transformation t ~ q(t | class), with its label.
 
     t is a mirror image or not, a shift, an affine and smooth elastic deformation, and a change of
-    tone and colour. The regulariser is `entropy_weight * KL(q || prior)` for a broad prior, plus a
-    pull of each class's ranges towards the shared ones. It widens q until the classifier and the
-    authenticator object.
+    tone and colour. The regulariser is `entropy_weight` times the sum of KL(q || prior) for a
+    broad prior, with the mirror image's part halved, and a pull of each class's ranges towards the
+    shared ones. It widens q until the classifier and the authenticator object.
 
     Args:
         deformed_share: The share of samples that are deformed, or a schedule of the step. The
@@ -184,8 +184,8 @@ def warp_generator(
 def learned_ranges(params: Warps, channels: int) -> dict[str, Float[Array, " K"]]:
     """Each class's probability of a mirror image, and its standard deviation of each amount.
 
-    The rotation is in degrees. The rest are per cent: of the image's side for shifts and the
-    elastic field, and of the factor otherwise.
+    `params` are a `warp_generator`'s. The rotation is in degrees. The rest are per cent: of the
+    image's side for shifts and the elastic field, and of the factor otherwise.
     """
     ranges = {"flip": 100 * params.flip_probs}
     for (name, scale), share in zip(_PRIOR.items(), jnp.exp(params.log_shares).T, strict=True):

@@ -33,7 +33,7 @@ def _errors(
 
 
 def _gp_errors(images: np.ndarray, depth: int, num_inducing: int) -> list[float]:
-    classifier = gp.conv_gp_classifier(10, tick=True, depth=depth, num_inducing=num_inducing)
+    classifier = gp.conv_gp_classifier(10, depth=depth, num_inducing=num_inducing)
     layer = classifier.init(jax.random.key(0), images)[0].layers[0]
     random, (size, outputs) = np.random.default_rng(0), layer.q.mean.shape
     factor = np.eye(size) / 2 + random.normal(0, 0.01, (outputs, size, size))

@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from bda_jax import losses
 from bda_jax.algorithms import learning, synthesis
 from bda_jax.algorithms.learning import Stream
+from bda_jax.checks import require_at_least
 from bda_jax.interfaces import (
     Algorithm,
     Batch,
@@ -44,7 +45,7 @@ def acgan(
     real. It minimises (J_C + J_AG) / 2 + penalty / num_train, and is the state's `classifier`.
     The other arguments are those of `gmcem`.
     """
-    learning.require_positive(num_train=num_train, synthetic_ratio=synthetic_ratio)
+    require_at_least(1, num_train=num_train, synthetic_ratio=synthetic_ratio)
     if generator.log_prob is not None:
         raise ValueError("acgan needs a generator whose images have gradients, not a log_prob")
     label_logits = synthesis.label_logits(num_classes, class_frequencies)
@@ -86,6 +87,7 @@ def acgan(
             "real_loss": real,
             "synthetic_loss": synthetic,
             "authenticator_loss": authentication,
+            **discriminator.summary(params),
         }
         return classification + authentication / 2, (state, metrics)
 

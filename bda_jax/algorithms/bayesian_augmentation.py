@@ -11,6 +11,7 @@ from bda_jax import losses
 from bda_jax.algorithms import learning, synthesis
 from bda_jax.algorithms.learning import Stream
 from bda_jax.augmentations import Augmentation
+from bda_jax.checks import require_at_least
 from bda_jax.interfaces import (
     Algorithm,
     Authenticator,
@@ -80,7 +81,7 @@ def gmcem(
         class_frequencies: How often each label is drawn; uniform by default.
         axis_name: The `pmap` or `shard_map` axis over which batches are split.
     """
-    learning.require_positive(num_train=num_train, synthetic_ratio=synthetic_ratio)
+    require_at_least(1, num_train=num_train, synthetic_ratio=synthetic_ratio)
     weight_at = share_schedule("synthetic_weight", synthetic_weight)
     mixed_share_at = share_schedule("mixed_share", mixed_share)
     learns_from_real = real_statistics or synthetic_weight != 1

@@ -22,7 +22,7 @@ from bda_jax.interfaces import (
     Scalar,
     TrainState,
 )
-from bda_jax.parallel import device_mean, index_keys
+from bda_jax.parallel import as_typed, device_mean, index_keys
 
 Loss: TypeAlias = Callable[[Params], tuple[Scalar, tuple[ModelState, Metrics]]]
 
@@ -84,7 +84,7 @@ def predict(
     classifier: Classifier, key: PRNGKeyArray, state: TrainState, images: Images
 ) -> Float[Array, "B K"]:
     """See `Algorithm.predict`."""
-    keys = jnp.broadcast_to(key, (len(images), *key.shape))
+    keys = jnp.broadcast_to(as_typed(key), len(images))
     return losses.predictive_log_probs(held_logits(classifier, state.classifier, keys, images))
 
 
@@ -100,10 +100,3 @@ def objective(
     logits, _ = classifier.apply(params, model_state, keys, batch.images, batch.mask, train)
     share = classifier.penalty(params) / num_train
     return jnp.where(batch.mask, losses.cross_entropy(logits, batch.labels) + share, 0)
-
-
-def require_positive(**counts: int) -> None:
-    """Refuse a count that is not a whole number of at least 1."""
-    for name, count in counts.items():
-        if count < 1 or count != int(count):
-            raise ValueError(f"{name} must be a whole number of at least 1, given {count}")

@@ -11,6 +11,7 @@ from bda_jax import losses
 from bda_jax.algorithms import learning
 from bda_jax.algorithms.learning import Stream
 from bda_jax.augmentations import Augmentation
+from bda_jax.checks import require_at_least
 from bda_jax.interfaces import (
     Algorithm,
     Batch,
@@ -41,7 +42,7 @@ def plain(
         augmentation: Applied to each batch, such as `augmentations.pmda(...)`.
         axis_name: The `pmap` or `shard_map` axis over which batches are split.
     """
-    learning.require_positive(num_train=num_train)
+    require_at_least(1, num_train=num_train)
 
     def init(key: PRNGKeyArray, batch: Batch) -> TrainState:
         initial = classifier.init(jax.random.fold_in(key, Stream.CLASSIFIER), batch.images)

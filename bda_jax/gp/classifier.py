@@ -1,13 +1,14 @@
 """Shallow and deep convolutional GPs behind the `Classifier` interface."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from bda_jax import kernels
+from bda_jax.checks import require_at_least
 from bda_jax.gp.deep import DeepGP, naming_layer
 from bda_jax.gp.initialisation import check_finite, choose_inducing_patches, typical_distance
 from bda_jax.gp.layers import DEFAULT_JITTER, ConvLayer, SparseGP
@@ -24,7 +25,7 @@ _HIDDEN_LENGTHSCALE = 1.5
 def conv_gp_classifier(
     num_classes: int,
     *,
-    tick: bool,
+    kernel: Literal["tick", "weighted"] = "tick",
     depth: int = 1,
     num_inducing: int | Sequence[int] = 384,
     patch_shape: PairLike | Sequence[PairLike] = 5,
@@ -45,12 +46,13 @@ def conv_gp_classifier(
     """A convolutional GP with RBF patch kernels. Its params are a `DeepGP`, and it has no state.
 
     `num_inducing`, `patch_shape`, `strides`, `padding` and `lengthscale` take one value, or a list
-    with one for each layer; `hidden_maps` likewise, for each hidden layer. A tuple of two integers
-    is one (rows, columns) value. `init` needs the images' values, so it cannot run under `jit`.
+    with one for each layer; `hidden_maps` likewise, for each hidden layer. For `patch_shape` and
+    `strides`, a tuple of two integers is one (rows, columns) value; at depth 2, where that is
+    ambiguous, it is refused. `init` needs the images' values, so it cannot run under `jit`.
 
     Args:
         num_classes: The number of logits.
-        tick: Whether the output layer's kernel is `TICK` or `WeightedPatchSum`.
+        kernel: The output layer's: `TICK` or `WeightedPatchSum`.
         depth: The number of layers, with the output layer.
         num_inducing: The number of inducing patches.
         patch_shape: The size of a patch.
@@ -69,8 +71,10 @@ def conv_gp_classifier(
             output layer's input.
         jitter: The relative jitter on each Kuu.
     """
-    _check_at_least(2, num_classes=num_classes)
-    _check_at_least(
+    if kernel not in ("tick", "weighted"):
+        raise ValueError(f"expected kernel 'tick' or 'weighted', given {kernel!r}")
+    require_at_least(2, num_classes=num_classes)
+    require_at_least(
         1,
         depth=depth,
         train_samples=train_samples,
@@ -94,13 +98,13 @@ def conv_gp_classifier(
     geometries = []
     for index in range(depth):
         with naming_layer(index + 1):
-            _check_at_least(1, num_inducing=counts[index], hidden_maps=widths[index])
+            require_at_least(1, num_inducing=counts[index], hidden_maps=widths[index])
             geometries.append(kernels.PatchGeometry(shapes[index], steps[index], paddings[index]))
 
     def init_layer(index: int, key: PRNGKeyArray, x: Array) -> ConvLayer | SparseGP:
         geometry, is_hidden = geometries[index], index < depth - 1
         inducing = choose_inducing_patches(key, x, geometry, counts[index])
-        if is_hidden or not tick:
+        if is_hidden or kernel != "tick":
             inducing = inducing.replace(locations=None)
 
         def like_x(value: float) -> Array:
@@ -124,11 +128,11 @@ def conv_gp_classifier(
                 jitter=jitter,
             )
         weights = jnp.ones(geometry.grid_shape(x.shape[1:3]), x.dtype)
-        kernel: kernels.Kernel = kernels.WeightedPatchSum(base, weights=weights, **layout)
-        if tick:
+        summed: kernels.Kernel = kernels.WeightedPatchSum(base, weights=weights, **layout)
+        if kernel == "tick":
             location = kernels.Matern32(like_x(1.0), like_x(location_lengthscale))
-            kernel = kernels.TICK(base, location, weights=weights, **layout)
-        return SparseGP(kernel, inducing, num_classes, jitter=jitter)
+            summed = kernels.TICK(base, location, weights=weights, **layout)
+        return SparseGP(summed, inducing, num_classes, jitter=jitter)
 
     def init(key: PRNGKeyArray, images: Images) -> tuple[DeepGP, ModelState]:
         x = _to_unit_range(images)
@@ -146,7 +150,7 @@ def conv_gp_classifier(
         params: DeepGP, state: ModelState, keys: Keys, images: Images, mask: Mask, train: bool
     ) -> tuple[Float[Array, "S B K"], ModelState]:
         samples, paths = (train_samples, 1) if train else (test_samples, test_paths)
-        return params.sample(keys, _to_unit_range(images), samples, paths), state
+        return params.sample(keys, _to_unit_range(images), samples, num_paths=paths), state
 
     return Classifier(init, apply, DeepGP.kl, _summary)
 
@@ -208,14 +212,6 @@ def _pair_per_layer(name: str, value: Any, depth: int) -> list[Any]:
             f"or {[value, value]} for rows and columns"
         )
     return [value] * depth
-
-
-def _check_at_least(minimum: int, **values: Any) -> None:
-    for name, value in values.items():
-        if not hasattr(value, "__index__") or value < minimum:
-            raise ValueError(
-                f"expected {name} to be an integer of at least {minimum}, given {value!r}"
-            )
 
 
 def _check_positive(**values: float) -> None:

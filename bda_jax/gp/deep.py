@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Float, Key, PRNGKeyArray
 from bda_jax.gp.layers import ConvLayer, SparseGP, check_keys, standard_deviation
 from bda_jax.gp.likelihoods import Likelihood, antithetic_normal
 from bda_jax.kernels.pytree import PyTree
+from bda_jax.parallel import as_typed
 
 
 class DeepGP(PyTree):
@@ -32,7 +33,7 @@ class DeepGP(PyTree):
         return jnp.sum(jnp.stack([layer.kl() for layer in self.layers]))
 
     def predict(
-        self, keys: Key[Array, " N"], x: ArrayLike, num_paths: int = 1
+        self, keys: Key[Array, " N"], x: ArrayLike, *, num_paths: int = 1
     ) -> tuple[Float[Array, "S N K"], Float[Array, "S N K"]]:
         """The last layer's mean and variance on each of S paths; S = 1 without hidden layers."""
         check_keys(keys, x)
@@ -52,14 +53,17 @@ class DeepGP(PyTree):
         return mean.reshape(shape + mean.shape[1:]), variance.reshape(shape + mean.shape[1:])
 
     def sample(
-        self, keys: Key[Array, " N"], x: ArrayLike, num_samples: int = 1, num_paths: int = 1
+        self, keys: Key[Array, " N"], x: ArrayLike, num_samples: int = 1, *, num_paths: int = 1
     ) -> Float[Array, "S N K"]:
-        """`num_samples` draws of each input's outputs, shared out among `num_paths` paths."""
+        """`num_samples` draws of each input's outputs, shared out among `num_paths` paths.
+
+        A path's draws come in antithetic pairs, so they are not independent.
+        """
         if len(self.layers) > 1 and num_paths > 0 and num_samples % num_paths:
             raise ValueError(
                 f"expected a number of samples that {num_paths} paths divide, given {num_samples}"
             )
-        mean, variance = self.predict(keys, x, num_paths)
+        mean, variance = self.predict(keys, x, num_paths=num_paths)
         paths, count, outputs = mean.shape
 
         def draw(key: PRNGKeyArray) -> Array:
@@ -90,18 +94,19 @@ def elbo(
     *,
     num_data: int | None = None,
     num_paths: int = 1,
-    num_samples: int = 16,
+    samples_per_path: int = 16,
 ) -> Float[Array, ""]:
     """An unbiased estimate of sum_n E_q log p(y_n | f(x_n)) - KL.
 
-    The batch stands for `num_data` examples, by default its own number. `num_samples` draws on
-    each of `num_paths` paths serve a likelihood that has no closed form.
+    The batch stands for `num_data` examples, by default its own number. `samples_per_path` draws
+    on each of `num_paths` paths serve a likelihood that has no closed form.
     """
     model = model if isinstance(model, DeepGP) else DeepGP([model])
     count = jnp.shape(x)[0]
     path_key, likelihood_key = jax.random.split(key)
-    mean, variance = model.predict(_as_typed(jax.random.split(path_key, count)), x, num_paths)
-    expected = jax.vmap(lambda k, m, v: likelihood.expected_log_prob(k, m, v, y, num_samples))(
+    keys = jax.random.split(as_typed(path_key), count)
+    mean, variance = model.predict(keys, x, num_paths=num_paths)
+    expected = jax.vmap(lambda k, m, v: likelihood.expected_log_prob(k, m, v, y, samples_per_path))(
         jax.random.split(likelihood_key, len(mean)), mean, variance
     )
     return (count if num_data is None else num_data) * expected.mean() - model.kl()
@@ -121,8 +126,3 @@ def _path_keys(keys: Key[Array, " N"], layer_number: int, num_paths: int) -> Key
         return jax.random.split(jax.random.fold_in(key, layer_number), num_paths)
 
     return jax.vmap(split, out_axes=1)(keys)
-
-
-def _as_typed(keys: Array) -> Key[Array, " N"]:
-    is_typed = jnp.issubdtype(keys.dtype, jax.dtypes.prng_key)
-    return keys if is_typed else jax.random.wrap_key_data(keys)

@@ -6,6 +6,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from bda_jax.gp.layers import standard_deviation, standard_normal
 from bda_jax.kernels.pytree import PyTree, from_log, to_log
+from bda_jax.losses import cross_entropy
 
 
 class Likelihood(PyTree):
@@ -49,13 +50,12 @@ class Softmax(Likelihood):
                 f"expected a latent value for each of 2 or more classes, given {classes}"
             )
         if y.shape in ((count,), (count, 1)):
-            y = y.reshape(count, 1) == jnp.arange(classes)
-            y = jnp.where(y.any(1, keepdims=True), y.astype(f.dtype), jnp.nan)
+            y = y.reshape(count)
         elif y.shape != f.shape:
             raise ValueError(
                 f"expected labels of shape {(count,)}, {(count, 1)} or {f.shape}, given {y.shape}"
             )
-        return jnp.sum(y * jax.nn.log_softmax(f), axis=1)
+        return -cross_entropy(f[None], y)
 
 
 class Gaussian(Likelihood):

@@ -39,7 +39,7 @@ class Stationary(Kernel):
         return from_log(self.log_lengthscale)
 
     def correlation(self, squared_distance: Array) -> Array:
-        """The correlation at r^2, elementwise. Rounding can put r^2 just below zero."""
+        """The correlation at r^2, elementwise."""
         raise NotImplementedError(f"{type(self).__name__} must define correlation(self, r2)")
 
     def __call__(self, x: ArrayLike, y: ArrayLike) -> Float[Array, "N N2"]:
@@ -53,7 +53,14 @@ class Stationary(Kernel):
 
     def _against(self, y: Array) -> CovarianceWith:
         variance, (left, right) = self.variance, self._distance_factors(y)
-        return lambda x: variance * self.correlation(matmul(left, right(x)))
+
+        def covariance(x: Array) -> Array:
+            squared = matmul(left, right(x))
+            # Rounding can put it below zero. Lifting the value alone keeps its derivatives there.
+            squared -= jax.lax.stop_gradient(jnp.minimum(squared, 0))
+            return variance * self.correlation(squared)
+
+        return covariance
 
     def _distance_factors(self, y: Array) -> tuple[Array, Callable[[Array], Array]]:
         """`left` and `right`, such that `left @ right(x)` is r^2 between y and x."""
@@ -80,6 +87,8 @@ class RBF(Stationary):
         return jnp.exp(-0.5 * squared_distance)
 
     def _against(self, y: Array) -> CovarianceWith:
+        if type(self) is not RBF:  # A subclass may have another correlation.
+            return super()._against(y)
         # One matrix product gives the whole exponent: the variance joins |y|^2, which meets ones.
         left, right = self._distance_factors(y)
         left = (-0.5 * left).at[:, -2].add(jnp.log(self.variance))

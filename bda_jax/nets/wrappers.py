@@ -105,7 +105,8 @@ def as_classifier(
     def penalty(params: Params) -> Scalar:
         if not l2_penalty:
             return jnp.zeros((), jnp.float32)
-        kernels = [leaf for path, leaf in flatten_dict(params).items() if path[-1] == "kernel"]
+        named = [leaf for path, leaf in flatten_dict(params).items() if path[-1] == "kernel"]
+        kernels = [leaf for leaf in nn.unbox(named) if hasattr(leaf, "shape")]  # Not a GP's kernel.
         return l2_penalty * jnp.sum(jnp.array([jnp.square(kernel).sum() for kernel in kernels]))
 
     return Classifier(init, apply, penalty)

@@ -17,7 +17,7 @@ class NetworkConfig(Config):
     """A neural classifier. The defaults are those of Tran et al. (2017)."""
 
     classifier: Literal[
-        "resnet18", "resnetpa", "dropout_cnn", "small_resnet18", "small_resnetpa", "small_cnn"
+        "resnet18", "resnetpa", "dropout_cnn", "small_resnet18", "small_resnetpa", "small"
     ] = setting("resnet18", "The network.")
     stem: Literal["imagenet", "cifar"] = setting(
         "imagenet", "ResNet18's first layer: 7x7 with stride 2 and a pool, or 3x3."
@@ -37,7 +37,7 @@ class NetworkConfig(Config):
             "dropout_cnn": nets.DropoutCNN,
             "small_resnet18": partial(nets.ResNet18, stem=self.stem, width=16),
             "small_resnetpa": partial(nets.ResNetpa, width=32, num_blocks=4),
-            "small_cnn": nets.SmallCNN,
+            "small": nets.SmallCNN,
         }
         return networks[self.classifier](num_outputs, dtype=task.dtype)
 
@@ -94,7 +94,7 @@ class GPConfig(Config):
 
         return gp.conv_gp_classifier(
             num_outputs,
-            tick=self.kernel == "tick",
+            kernel=self.kernel,
             depth=self.depth,
             num_inducing=per_layer(self.num_inducing),
             patch_shape=per_layer(self.patch_size),

@@ -78,7 +78,7 @@ def _small_settings(method: str, depth: int, warm: bool, warps: bool) -> Setting
     elif issubclass(_METHODS[method], GPConfig):
         settings |= _small_gp_settings(depth, warm, alone=method != "gmcem_tick" or warps)
     else:
-        settings |= {"classifier": "small_cnn", "optimizer": "adam", "learning_rate": 5e-3}
+        settings |= {"classifier": "small", "optimizer": "adam", "learning_rate": 5e-3}
         settings["calibrate"] = True
         # Every method's update has 128 images, of which a generator's samples are a part.
         settings["batch_size"] = 128 if method in _FIXED else 64

@@ -99,7 +99,7 @@ def needed(config: Config, shape: Shape, counts: tuple[int, ...]) -> int:
         # Its generator and authenticator, around a classifier of next to no size.
         shared = {field.name for field in dataclasses.fields(GmcemConfig)} & vars(config).keys()
         settings = {name: getattr(config, name) for name in shared}
-        size += _network_bytes(GmcemConfig(**settings, classifier="small_cnn"), shape, counts)
+        size += _network_bytes(GmcemConfig(**settings, classifier="small"), shape, counts)
     return size
 
 

@@ -13,7 +13,7 @@ IMAGES = np.float32(2 * uniform(0, 4, 6, 7, 3) - 1)
 
 
 def tiny(num_classes=3, **options):
-    defaults = {"tick": True, "num_inducing": 6, "patch_shape": 2, "hidden_maps": 2}
+    defaults = {"num_inducing": 6, "patch_shape": 2, "hidden_maps": 2}
     return gp.conv_gp_classifier(num_classes, **defaults | options)
 
 
@@ -31,7 +31,7 @@ def loss(classifier, params, keys, images, labels, num_data=100):
 
 @pytest.mark.parametrize(
     "options",
-    [{"tick": False}, {"depth": 2, "full_covariance": True}, {"depth": 3}],
+    [{"kernel": "weighted"}, {"depth": 2, "full_covariance": True}, {"depth": 3}],
     ids=["weighted", "full-depth-2", "depth-3"],
 )
 def test_a_few_mostly_black_images_are_fitted_with_one_trace(options):
@@ -169,7 +169,7 @@ def test_the_summary_the_labels_and_the_key_paths():
 
 
 def test_the_papers_shallow_gradient_is_small_and_precise_where_it_matters():
-    classifier = gp.conv_gp_classifier(10, tick=True, num_inducing=1000)
+    classifier = gp.conv_gp_classifier(10, num_inducing=1000)
     images, labels = np.float32(uniform(0, 128, 28, 28, 1)), np.arange(128) % 10
     params, _ = classifier.init(KEY, images)
     assert sum(leaf.size for leaf in jax.tree.leaves(params)) < 6.5e6
@@ -196,6 +196,7 @@ def test_the_papers_shallow_gradient_is_small_and_precise_where_it_matters():
         ({"depth": 2, "strides": (2, 1)}, r"ambiguous.*\[2, 1\]"),
         ({"depth": 2, "num_inducing": [4, 0]}, "layer 2: .*num_inducing.*given 0"),
         ({"strides": 0}, "layer 1: .*strides.*given 0"),
+        ({"kernel": "rbf"}, "kernel 'tick' or 'weighted', given 'rbf'"),
         ({"depth": 0}, "depth.*at least 1, given 0"),
         ({"num_classes": 1}, "num_classes.*at least 2, given 1"),
         ({"output_scale": -1.0}, "positive output_scale, given -1.0"),

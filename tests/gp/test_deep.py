@@ -154,7 +154,6 @@ def trained_like(depth, **options):
     """A classifier's params, with every layer's q(u) moved off its start."""
     classifier = gp.conv_gp_classifier(
         3,
-        tick=True,
         depth=depth,
         **{"num_inducing": 4, "patch_shape": 3, "hidden_maps": 2} | options,
     )

@@ -79,6 +79,17 @@ def test_float32_is_accurate_far_from_the_origin(kind):
     assert_close(actual, (expected, expected), 2e-6)
 
 
+@pytest.mark.parametrize("parent", [kernels.Stationary, kernels.RBF])
+def test_a_users_correlation_holds_in_a_patch_kernel(parent):
+    class Exponential(parent):
+        def correlation(self, squared_distance):
+            return jnp.exp(-jnp.sqrt(squared_distance))
+
+    x = np.float32(uniform(0, 3, 6, 6, 1))
+    mine, shipped = (kernels.PatchSum(kind(), 3) for kind in (Exponential, kernels.Matern12))
+    assert_close(*run(lambda *both: [(k.diag(x), k(x, x)) for k in both], mine, shipped), 1e-3)
+
+
 def test_images_are_flattened_and_integers_do_not_wrap():
     images = np.uint8(uniform(0, 3, 2, 2, 1) * 255)
     flat, kernel = np.float32(images).reshape(3, 4), kernels.RBF(lengthscale=100.0)

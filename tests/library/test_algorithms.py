@@ -174,7 +174,7 @@ def test_the_weight_follows_its_schedule_and_noise_follows_the_step():
 
 def test_samples_are_no_further_observations_for_a_gp(float64):
     """However many samples there are, the KL keeps its weight of 1 / N beside a mean loss."""
-    model = gp.conv_gp_classifier(3, tick=True, num_inducing=5, patch_shape=2)
+    model = gp.conv_gp_classifier(3, num_inducing=5, patch_shape=2)
     algorithm = tiny.algorithm(
         "gmcem", classifier=model, generator=shifting_generator(), synthetic_ratio=9
     )
@@ -188,7 +188,7 @@ def test_samples_are_no_further_observations_for_a_gp(float64):
 
 
 def test_the_generators_gradient_passes_through_a_gp():
-    model = gp.conv_gp_classifier(3, tick=True, num_inducing=5, patch_shape=2)
+    model = gp.conv_gp_classifier(3, num_inducing=5, patch_shape=2)
     indifferent = nets.as_authenticator(tiny.Net(1))._replace(
         apply=lambda params, state, keys, *_: (jnp.zeros(len(keys)), state)
     )
@@ -198,6 +198,18 @@ def test_the_generators_gradient_passes_through_a_gp():
     after, _ = jax.jit(algorithm.step)(KEY, before, batch)
     change = optax.tree.sub(after.generator.params, before.generator.params)
     assert 1e-4 < optax.tree.norm(change) < np.inf
+
+
+def test_raw_keys_give_what_typed_keys_do():
+    model = gp.conv_gp_classifier(3, num_inducing=5, patch_shape=2)
+    algorithm, batch = algorithms.plain(model, optax.sgd(0.1), num_train=9), tiny.batch(3)
+    state = algorithm.init(KEY, batch)
+
+    @jax.jit
+    def outputs(key):
+        return algorithm.step(key, state, batch)[1], algorithm.predict(key, state, batch.images)
+
+    tiny.assert_close(outputs(jax.random.key_data(KEY)), outputs(KEY), 1e-6)
 
 
 def test_a_sample_does_not_depend_on_its_batch():
@@ -236,6 +248,7 @@ def test_gradients_are_right_at_extreme_logits():
     ("options", "message"),
     [
         ({"synthetic_ratio": 0}, "synthetic_ratio"),
+        ({"synthetic_ratio": 2.0}, "synthetic_ratio to be an integer"),
         ({"synthetic_weight": 2}, "synthetic_weight"),
         ({"class_frequencies": np.ones(4)}, r"\(3,\), given \(4,\)"),
     ],

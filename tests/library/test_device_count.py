@@ -70,13 +70,13 @@ def test_the_papers_batch_on_eight_devices(float64):
 
 
 def test_gmcem_with_a_gp(float64):
-    model = gp.conv_gp_classifier(tiny.CLASSES, tick=True, num_inducing=5, patch_shape=2)
+    model = gp.conv_gp_classifier(tiny.CLASSES, num_inducing=5, patch_shape=2)
     assert_same_update(lambda axis: tiny.algorithm("gmcem", axis, classifier=moved(model)), 4, 10)
 
 
 def test_a_deep_gp(float64):
     model = gp.conv_gp_classifier(
-        tiny.CLASSES, tick=True, depth=2, num_inducing=5, patch_shape=2, hidden_maps=2
+        tiny.CLASSES, depth=2, num_inducing=5, patch_shape=2, hidden_maps=2
     )
 
     def make(axis):

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bda_jax import nets
+from bda_jax import kernels, nets
 from bda_jax.nets import convolution
 from tests import tiny
 
@@ -151,6 +151,11 @@ def test_bfloat16_stays_near_float32():
         for dtype in (jnp.float32, jnp.bfloat16)
     )
     assert 0 < np.abs(full - half).max() < 0.05 * np.abs(full).max()
+
+
+def test_the_l2_penalty_leaves_a_gps_kernel_alone():
+    params = {"kernel": kernels.RBF(2.0), "Dense_0": {"kernel": jnp.ones(3), "bias": jnp.ones(3)}}
+    assert nets.as_classifier(nets.SmallCNN(3), l2_penalty=0.5).penalty(params) == 1.5
 
 
 class Dropped(nn.Module):
