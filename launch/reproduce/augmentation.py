@@ -1,5 +1,6 @@
 """Figures 3 to 7 of Tran et al. (2017). They are plots, so there is no figure to quote."""
 
+import dataclasses
 import statistics
 from functools import partial
 
@@ -23,6 +24,9 @@ _METHODS = {
 }
 _AGAINST_PMDA = "plain", "pmda", "gmcem", "pooled"
 _AGAINST_ACGAN = "plain", "acgan", "gmcem"
+# Augmentation can help only a run that repeats its images. At 10x, a CPU affords that on a subset.
+_CPU_SUBSET: Settings = {"train_size": 2000, "steps": 1000, "batch_size": 32, "eval_every": 1000}
+_CPU_WHOLE: Settings = {"train_size": 0, "steps": 4000, "batch_size": 64, "eval_every": 250}
 
 
 def _label(network: str, method: str, size: int) -> str:
@@ -35,7 +39,7 @@ def _label(network: str, method: str, size: int) -> str:
 def _entry(scale: Scale, network: str, method: str, size: int) -> Entry:
     label = _label(network, method, size)
     settings: Settings = {"classifier": network}
-    cpu: Settings = {"classifier": f"small_{network}", "batch_size": 64, "eval_every": 100}
+    cpu: Settings = _CPU_SUBSET | {"classifier": f"small_{network}"}
     if method != "plain":
         settings["synthetic_ratio"] = size - 1
     if method == "pmda":
@@ -52,6 +56,16 @@ def _entries(
 ) -> list[Entry]:
     entries = [_entry(scale, network, method, size) for size in sizes for method in methods]
     return list({entry.label: entry for entry in entries}.values())
+
+
+def _at_2x_on_all_images(methods: tuple[str, ...], scale: Scale) -> list[Entry]:
+    entries = _entries("resnet18", methods, (2,), scale)
+    if scale.size == "paper":
+        return entries
+    return [
+        dataclasses.replace(entry, label=f"{entry.label}-all", settings=entry.settings | _CPU_WHOLE)
+        for entry in entries
+    ]
 
 
 def _accuracies(finished: Finished, label: str) -> list[float]:
@@ -144,13 +158,13 @@ STUDIES = {
     "acgan": _by_size("Figure 5: against AC-GAN", "resnetpa", _AGAINST_ACGAN),
     "time": Study(
         "Figure 6: accuracy against training time, at 2x",
-        partial(_entries, "resnet18", ("plain", "pmda", "gmcem"), (2,)),
+        partial(_at_2x_on_all_images, ("plain", "pmda", "gmcem")),
         lambda finished: comparison.table(finished.results),
         _time_plot,
     ),
     "samples": Study(
         "Figure 7: the generator's samples",
-        partial(_entries, "resnet18", ("gmcem",), (2,)),
+        partial(_at_2x_on_all_images, ("gmcem",)),
         _samples_table,
         _samples_plot,
     ),

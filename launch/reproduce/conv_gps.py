@@ -45,7 +45,7 @@ def _shallow(scale: Scale) -> list[Entry]:
     gp |= {"learning_rate": 0.01, "mean_rate": 0.03, "factor_rate": 0.001, "location_rate": 0.05}
     return [
         scale.entry("shallow-convgp", "convgp", cpu=gp),
-        scale.entry("shallow-cnn", "cnn", cpu={"steps": gp["steps"], "eval_every": 2000}),
+        scale.entry("shallow-cnn", "cnn", cpu={"steps": 4000, "eval_every": 2000}),
         scale.entry("shallow-tick", "tick", cpu=gp),
     ]
 

@@ -104,14 +104,14 @@ def test_a_mistake_is_named_before_any_run(arguments, message, tmp_path):
 
 
 def test_results_share_their_runs_and_say_their_size(stripes, tmp_path, monkeypatch, capsys):
-    settings = {"data": stripes, "classifier": "small_cnn", "steps": 4, "eval_every": 2}
+    settings = {"data": stripes, "classifier": "small", "steps": 4, "eval_every": 2}
     arguments = [f"--workdir={tmp_path}", *(f"--config.{k}={v}" for k, v in settings.items())]
     reproduce.main(["--result=samples", *arguments])
     table = (tmp_path / "samples" / "table.md").read_text()
     assert capsys.readouterr().out.endswith(table)
     assert "for two CPU cores, not the paper's" in table
     assert "54 training images" in table
-    workdir = tmp_path / "resnet18-gmcem-2x" / "seed-0"
+    workdir = tmp_path / "resnet18-gmcem-2x-all" / "seed-0"
     result = json.loads((workdir / "result.json").read_text())
     assert f"| {100 - 100 * result['error']:.2f} " in table
 
