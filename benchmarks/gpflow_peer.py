@@ -52,14 +52,14 @@ def step(data: str, dtype: str, xla: bool) -> Work:
     return Work(lambda: tf.debugging.assert_all_finite(update(*batch), "GPflow diverged"))
 
 
-def predict(data: str, batch_size: int = 5) -> Work:
+def predict(data: str) -> Work:
     """In float32 under XLA, from GPflow's posterior, which factorises Kuu once.
 
     Of batches of 2, 5, 8, 20 and 100 images, 5 was the fastest on a CPU. A turn times a fifth
     of the images, which is a fifth of the same batches.
     """
     model, arrays = _model(data, "float32", samples=256)
-    images, latent = arrays["x_test"], model.posterior()
+    images, latent, batch_size = arrays["x_test"], model.posterior(), 5
 
     @tf.function(jit_compile=True)
     def probabilities(batch: tf.Tensor) -> tf.Tensor:

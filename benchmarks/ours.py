@@ -24,8 +24,6 @@ def _model(config: configs.Config) -> tuple[Model, splits.Dataset]:
 
 
 def step(name: str, whole_tensors: bool = False, **settings: Any) -> Work:
-    if "num_inducing" in settings:
-        settings["num_inducing"] = (settings["num_inducing"],)
     config = configs.named(name, **settings)
     model, data = _model(WholeTensorConfig(**vars(config)) if whole_tensors else config)
     state = devices.replicate(model.init(data.train))

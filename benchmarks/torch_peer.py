@@ -154,8 +154,9 @@ def gmcem(data: str, shared: bool) -> Work:
     return _work(step)
 
 
-def tick(data: str, inducing: int = 1000, batch_size: int = 128, classes: int = 10) -> Work:
+def tick(data: str) -> Work:
     """`mnist_tick` with whole tensors, for machines where GPflow is absent."""
+    inducing, batch_size, classes = 1000, 128, 10
     images, labels = _batch(data, batch_size)
     torch.set_default_device(DEVICE)
     side = images.shape[2] - 4

@@ -25,7 +25,7 @@ def main(arguments: Sequence[str]) -> None:
     model, checkpoint = workdir.load()
     validated = validation.saved(model, checkpoint.state, workdir)
     if other.value is None:
-        own = splits.reload(model.config, model.data)
+        own = splits.reload(model.config, model.data, " --data= scores other data.")
         scored, train = getattr(own, split.value), own.train
         if validated.val_error is None and len(own.val.labels):
             # An unfinished run stays uncalibrated, as it is for `launch.predict`.

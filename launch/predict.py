@@ -16,11 +16,11 @@ import numpy as np
 from absl import flags
 from jaxtyping import Float
 
-from launch import command, devices, validation
+from launch import command, validation
 from launch.console import UserError, notice
 from launch.data import splits
 from launch.data.arrays import Split
-from launch.storage import replacing
+from launch.storage import replacing, require_not_data
 from launch.workdir import Workdir
 
 # The apostrophe is among them so that removing one always gives the name back. -1 is a usual label.
@@ -51,12 +51,6 @@ def write_csv(
         file.write(text.encode(encoding, errors="backslashreplace"))
 
 
-def _require_not_data(output: Path, source: str) -> None:
-    data = Path(source).expanduser()
-    if output.exists() and data.exists() and output.samefile(data):
-        raise UserError(f"--output would overwrite the data in {source}. Choose another file.")
-
-
 def main(arguments: Sequence[str]) -> None:
     values = flags.FlagValues()
     folder = flags.DEFINE_string("workdir", None, "The run's folder.", values, required=True)
@@ -66,17 +60,16 @@ def main(arguments: Sequence[str]) -> None:
     path = Path(output.value).expanduser()
     if path.suffix.lower() != ".csv" or path.is_dir():
         raise UserError(f"--output must be a file that ends in .csv, given {output.value!r}.")
-    _require_not_data(path, source.value)
+    require_not_data(path, source.value)
 
     workdir = Workdir(folder.value)
     model, checkpoint = workdir.load()
-    _require_not_data(path, model.config.data)
+    require_not_data(path, model.config.data)
     validated = validation.saved(model, checkpoint.state, workdir)
     ids, images = splits.load_unlabelled(source.value, model.data)
     log_probs = model.log_probs(checkpoint.state, Split(images, np.zeros(len(images), np.int32)))
-    if devices.is_writer():
-        write_csv(path, ids, model.data.class_names, validated.calibrated(log_probs))
-        notice(f"Wrote the predictions for {len(ids):,} images to {path}.")
+    write_csv(path, ids, model.data.class_names, validated.calibrated(log_probs))
+    notice(f"Wrote the predictions for {len(ids):,} images to {path}.")
 
 
 if __name__ == "__main__":

@@ -12,11 +12,12 @@ from jaxtyping import Array, ArrayLike, Float, Real, UInt8
 
 from bda_jax import TrainState
 from launch import validation
+from launch.console import UserError
 from launch.data import feed, splits
 from launch.data.arrays import Split
 from launch.workdir import Workdir
 
-__all__ = ["Predictor", "load"]
+__all__ = ["Predictor", "UserError", "load"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -15,20 +15,9 @@ from launch import command
 from launch.console import UserError, notice
 from launch.data import splits
 from launch.data.arrays import Split
-from launch.model import Model
-from launch.sample_watch import write_grid
-from launch.storage import replacing
+from launch.sample_watch import one_of_each, write_grid
+from launch.storage import replacing, require_not_data
 from launch.workdir import Workdir
-
-
-def _real_images(model: Model, labels: np.ndarray, seed: int) -> Split:
-    """A training image of each label, for a generator that transforms real images."""
-    train = splits.reload(model.config, model.data).train
-    shuffled = np.random.RandomState(seed).permutation(len(train.labels))
-    rows = np.empty(len(labels), int)
-    for label, count in enumerate(np.bincount(labels)):
-        rows[labels == label] = np.resize(shuffled[train.labels[shuffled] == label], count)
-    return train.take(rows)
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -43,10 +32,11 @@ def main(arguments: Sequence[str]) -> None:
         raise UserError(f"--output must end in .npz or .png, given {output.value!r}.")
 
     model, checkpoint = Workdir(folder.value).load()
+    require_not_data(path, model.config.data)
     sample = model.sampler(seed.value)
     labels = np.arange(count.value, dtype=np.int32) % model.task.num_classes
     if model.samples_need_images(checkpoint.state):
-        sources = _real_images(model, labels, seed.value)
+        sources = one_of_each(labels, splits.reload(model.config, model.data).train, seed.value)
     else:
         blank = np.broadcast_to(np.uint8(0), (count.value, *model.data.image_shape))
         sources = Split(blank, labels)

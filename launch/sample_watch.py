@@ -33,10 +33,20 @@ def write_grid(samples: Split, path: Path) -> None:
         Image.fromarray(sheet if shown == 3 else sheet[..., 0]).save(file, "PNG")
 
 
-def rows_by_class(train: Split, num_classes: int, most: int) -> list[Int[np.ndarray, " _"]]:
+def rows_by_class(
+    train: Split, num_classes: int, most: int, seed: int = 0
+) -> list[Int[np.ndarray, " _"]]:
     """The rows of up to `most` images of each of the first classes, the same at every call."""
-    shuffled = np.random.RandomState(0).permutation(len(train.labels))
+    shuffled = np.random.RandomState(seed).permutation(len(train.labels))
     return [shuffled[train.labels[shuffled] == k][:most] for k in range(num_classes)]
+
+
+def one_of_each(labels: Int[np.ndarray, " N"], train: Split, seed: int = 0) -> Split:
+    """A training image for each label. They repeat only once a class has run out."""
+    rows, counts = np.empty(len(labels), int), np.bincount(labels)
+    for label, found in enumerate(rows_by_class(train, len(counts), counts.max(), seed)):
+        rows[labels == label] = np.resize(found, counts[label])
+    return train.take(rows)
 
 
 class SampleWatch:
@@ -47,7 +57,7 @@ class SampleWatch:
         per_class = 20 if num_classes <= 20 else 10
         rows = rows_by_class(train, num_classes, per_class)
         self._real_spread = within_class_spread(*train.take(np.concatenate(rows)))
-        self._sources = train.take(np.concatenate([np.resize(row, per_class) for row in rows]))
+        self._sources = one_of_each(np.arange(num_classes).repeat(per_class), train)
         self._sample, self._workdir = model.sampler(), workdir
 
     def look(self, state: TrainState, step: int) -> dict[str, float]:

@@ -9,11 +9,19 @@ from typing import BinaryIO
 
 import platformdirs
 
+from launch.console import UserError
+
 
 def cache_dir() -> Path:
     """The folder of data sets and compiled steps, which concurrent jobs may share."""
     chosen = os.environ.get("BDA_JAX_CACHE") or platformdirs.user_cache_dir("bda_jax")
     return Path(chosen).expanduser().absolute()
+
+
+def require_not_data(output: Path, source: str) -> None:
+    data = Path(source).expanduser()
+    if output.exists() and data.exists() and output.samefile(data):
+        raise UserError(f"--output would overwrite the data in {source}. Choose another file.")
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from absl import flags
 
 from launch import command, train
 from launch.configs import choice
-from launch.console import notice
+from launch.console import UserError, notice
 from launch.data import splits
 from launch.workdir import Workdir
 
@@ -81,12 +81,19 @@ def shared_settings(names: Sequence[str], arguments: Sequence[str]) -> list[Sett
 
 def _result(entry: Entry, offset: int, folder: Path) -> dict[str, Any]:
     chosen, workdir = entry.run_at(offset, folder)
-    if workdir.result_file.exists():
-        workdir.admit(chosen, splits.load(chosen.config).description)
+    if workdir.config_file.exists():
+        steps = chosen.config.steps
+        record = workdir.admit(chosen, splits.load(chosen.config).description)
+        # An extended run keeps its first schedules, so it is not the run that its row would claim.
+        if record.schedule_steps != steps:
+            raise UserError(
+                f"{workdir.path} holds another run: steps was {record.schedule_steps}, and is now "
+                f"{steps}. Choose a new workdir."
+            )
         # Training writes a damaged result again, and a report that a kill left out.
-        with contextlib.suppress(ValueError, KeyError):
+        with contextlib.suppress(FileNotFoundError, ValueError, KeyError):
             finished = json.loads(workdir.result_file.read_bytes())
-            if finished["step"] == chosen.config.steps and workdir.report_file.exists():
+            if finished["step"] == steps and workdir.report_file.exists():
                 return finished
     notice(f"\n{entry.label}, seed {chosen.config.seed}")
     return train.train(chosen, workdir)

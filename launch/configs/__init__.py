@@ -1,14 +1,16 @@
 """Typed configs. A user's own file subclasses one of these, and returns it from `get_config()`."""
 
 from launch.configs.base import Config, Task, setting
-from launch.configs.classifiers import GPConfig, NetworkConfig
+from launch.configs.classifiers import DropoutConfig, GPConfig, NetworkConfig
 from launch.configs.fixed import PmdaConfig, StandardConfig, TrivialConfig
 from launch.configs.methods import AcganConfig, GmcemConfig, GmcemGPConfig
 from launch.configs.presets import named
+from launch.console import UserError
 
 __all__ = [
     "AcganConfig",
     "Config",
+    "DropoutConfig",
     "GPConfig",
     "GmcemConfig",
     "GmcemGPConfig",
@@ -17,6 +19,7 @@ __all__ = [
     "StandardConfig",
     "Task",
     "TrivialConfig",
+    "UserError",
     "named",
     "setting",
 ]

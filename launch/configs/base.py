@@ -83,6 +83,8 @@ class Config:
         types = typing.get_type_hints(type(self))
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
+            if types[field.name] == tuple[int, ...] and type(value) is int:
+                vars(self)[field.name] = value = (value,)
             if expected := _violation(value, types[field.name], field.metadata):
                 raise UserError(f"config.{field.name} must be {expected}, given {value!r}.")
 

@@ -37,7 +37,12 @@ def _from_file(path: Path, imports_from: Path) -> Config:
     # Dataclasses look their annotations up in sys.modules.
     module = sys.modules["bda_jax_user_config"] = ModuleType("bda_jax_user_config")
     module.__file__ = str(path)
-    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    try:
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"{path} imports {error.name}, which is neither installed nor in {imports_from}."
+        ) from None
     get_config = getattr(module, "get_config", None)
     config = get_config() if callable(get_config) else None
     if not isinstance(config, Config):

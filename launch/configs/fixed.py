@@ -7,6 +7,7 @@ from bda_jax import augmentations
 from bda_jax.augmentations import Augmentation
 from launch.configs.base import Task, setting
 from launch.configs.classifiers import NetworkConfig
+from launch.console import UserError
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -17,6 +18,11 @@ class PmdaConfig(NetworkConfig):
     fresh: bool = setting(False, "Transform every image afresh, in place of the fixed copies.")
     max_degrees: float = setting(10.0, "The largest rotation.", 0, 180)
     max_shift: float = setting(0.1, "The largest shift, as a fraction of the image's side.", 0, 1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.fresh and self.synthetic_ratio != 1:
+            raise UserError("config.synthetic_ratio counts fixed copies: set config.fresh=false.")
 
     def make_augmentation(self, task: Task) -> Augmentation:
         return augmentations.pmda(

@@ -70,7 +70,9 @@ class _Gmcem(_Generative):
     )
     entropy_weight: float = setting(0.4, "How strongly the warps' ranges are widened.", 0)
     sample_shift: float = setting(0.0, "Shift samples by up to this fraction of their side.", 0, 1)
-    mixed_share: float = setting(0.0, "The most samples that are mixed with another.", 0, 1)
+    mixed_share: float = setting(
+        0.0, "The share of samples mixed with another; less in a run of under 150 passes.", 0, 1
+    )
     authenticator: Literal["paper", "small", "outline"] = setting(
         "paper", "The authenticator: outline sees little but the pose, as suits warps."
     )
@@ -109,7 +111,7 @@ class _Gmcem(_Generative):
         if not isinstance(params, warps.Warps):
             return {}
         return {
-            f"{name.replace('_', ' ')} {'°' if name == 'rotation' else '%'}": values.tolist()
+            f"{name}_{'degrees' if name == 'rotation' else 'percent'}": values.tolist()
             for name, values in warps.learned_ranges(params, task.image_shape[2]).items()
         }
 

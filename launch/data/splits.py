@@ -131,8 +131,8 @@ def load(config: Config, to_train: bool = True) -> Dataset:
     whole = splits["train"]
     rows = {name: np.arange(len(split.labels)) for name, split in splits.items()}
 
-    def spare() -> int:
-        return max(len(rows["train"]) - max(config.train_size, len(like.class_names)), 0)
+    def spare(kept: int = 0) -> int:
+        return max(len(rows["train"]) - max(kept, len(like.class_names)), 0)
 
     if "test" not in splits:
         size = max(min(round(_HELD_OUT_SHARE * len(rows["train"])), spare()), 1)
@@ -145,7 +145,7 @@ def load(config: Config, to_train: bool = True) -> Dataset:
     else:
         size = config.val_size
         if size == -1:
-            size = min(len(rows["train"]) // 10, _MOST_VALIDATION_IMAGES, spare())
+            size = min(len(rows["train"]) // 10, _MOST_VALIDATION_IMAGES, spare(config.train_size))
             if size == 0:
                 notice("Warning: no image is left for validation, so there are no val_ scores.")
         splits["val"] = whole
@@ -163,14 +163,14 @@ def load(config: Config, to_train: bool = True) -> Dataset:
     return Dataset(train, val, test, description, [ids[row] for row in rows["test"]])
 
 
-def reload(config: Config, expected: Description) -> Dataset:
+def reload(config: Config, expected: Description, remedy: str = "") -> Dataset:
     """A run's own data, which must be as it was."""
     try:
         data = load(config, to_train=False)
     except UserError as error:
-        raise UserError(f"{error} That is the run's own data; --data= gives other data.") from None
+        raise UserError(f"{error} That is the run's own data.{remedy}") from None
     if data.description.fingerprint != expected.fingerprint:
-        raise UserError(f"{config.data} has changed since the run. --data= uses it as it is now.")
+        raise UserError(f"{config.data} has changed since the run.{remedy}")
     return data
 
 
@@ -183,7 +183,7 @@ def _prepared_like(images: Images, like: Description, where: str) -> UInt8[np.nd
 
 def prepare_like(images: np.ndarray, like: Description) -> UInt8[np.ndarray, "N H W C"]:
     """Images [N, H, W] or [N, H, W, C] in memory, prepared as a run's own data was."""
-    return _prepared_like(np.asarray(images), like, "The array")
+    return _prepared_like(images, like, "The array")
 
 
 def load_unlabelled(
@@ -200,6 +200,7 @@ def load_like(source_name: str, split_name: str, like: Description) -> Split:
     source = sources.read(source_name)
     if len(source.splits) == 1:
         (split_name,) = source.splits
+        notice(f"{source_name} has no splits: all of it is scored, with any image trained on.")
     if split_name not in source.splits:
         raise UserError(
             f"{source_name} has no {split_name} split, only {', '.join(source.splits)}."

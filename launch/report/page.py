@@ -15,7 +15,7 @@ from launch.data.arrays import Split
 from launch.data.splits import Dataset
 from launch.model import Model
 from launch.report import gp_layers, learning, pictures, plots
-from launch.sample_watch import rows_by_class
+from launch.sample_watch import one_of_each, rows_by_class
 from launch.storage import replacing
 from launch.validation import Validation
 from launch.workdir import Workdir, write_json
@@ -54,7 +54,7 @@ def _gallery(run: Run) -> list[dict[str, Any]]:
     rows = rows_by_class(train, min(num_classes, _MOST_PICTURED_CLASSES), per_class)
     samples = Split(train.images[:0], train.labels[:0])
     if run.model.algorithm.sample:
-        sources = train.take(np.concatenate([np.resize(row, per_class) for row in rows]))
+        sources = one_of_each(np.arange(len(rows)).repeat(per_class), train)
         samples = run.model.sampler()(run.state, sources)
     return [
         {"real": train.images[row], "generated": samples.images[samples.labels == k][:per_class]}

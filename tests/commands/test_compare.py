@@ -71,3 +71,5 @@ def test_a_comparison_resumes_and_refuses_other_settings(stripes, tmp_path, monk
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(UserError, match="batch_size was 10, and is now 5"):
         run(2, batch_size=5)
+    with pytest.raises(UserError, match="steps was 6, and is now 60"):
+        run(2, steps=60)

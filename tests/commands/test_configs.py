@@ -76,6 +76,7 @@ def test_the_pooled_weight():
         ("--config=small_gmcem --config.l2=nan", "config.l2 must be finite"),
         ("--config=small_gmcem --config.synthetic_weight=2", "at most 1"),
         ("--config=small_gmcem --config.classifier=vgg", "resnet18.resnetpa"),
+        ("--config=small_pmda --config.synthetic_ratio=9", "set config.fresh=false"),
         ("--config=small_tick --config.stride=1,x", "config.stride"),
         ("--config=small_tick --config.depth=3 --config.stride=2,1", "layer 3"),
         ("--config=small_tick --config.depth=2 --config.patch_size=5,15", "layer 2"),
@@ -88,6 +89,12 @@ def test_a_mistake_is_named(arguments, message, tmp_path, monkeypatch):
     with pytest.raises(UserError, match=f"(?s){message}"):
         train.main(arguments.split())
     assert not list(tmp_path.rglob("config.json"))
+
+
+def test_a_config_files_missing_neighbour_is_named(tmp_path):
+    (tmp_path / "config.py").write_text("import my_networks")
+    with pytest.raises(UserError, match=r"imports my_networks, which is neither .* in gone\."):
+        choice.restore("mine", {}, tmp_path / "config.py", "gone/mine.py")
 
 
 def test_a_mistake_ends_without_a_traceback():
@@ -115,7 +122,7 @@ def test_the_default_workdir_follows_the_settings_but_not_the_intervals():
 @pytest.mark.parametrize("depth", [1, 2])
 def test_a_dispatch_of_gp_steps_lowers_for_accelerators(depth, stripes):
     config = configs.named(
-        "mnist_tick", data=str(stripes), depth=depth, num_inducing=(8,), patch_size=(3,)
+        "mnist_tick", data=str(stripes), depth=depth, num_inducing=8, patch_size=(3,)
     )
     data = splits.load(config)
     model, batches = Model(config, data.description, 10), feed.choose(data.train, 32, 0)

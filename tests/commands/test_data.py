@@ -218,6 +218,13 @@ def test_a_missing_test_split_is_held_out(saved, capsys):
     np.testing.assert_array_equal(data.test.images[..., 0], CLEAN["x_train"][rows])
 
 
+def test_the_held_out_test_split_does_not_shrink_for_train_size(saved):
+    path = saved(x_test=None, y_test=None)
+    assert load(path, train_size=48).test_ids == load(path, train_size=9).test_ids
+    with pytest.raises(UserError, match="train_size is 55, but there are only 48"):
+        load(path, train_size=55)
+
+
 def test_data_sorted_by_class_is_mixed_in_every_split_and_batch(saved):
     data = load(saved(y_train=np.repeat([0, 1, 2], 20), x_test=None, y_test=None), val_size=6)
     counts = [np.bincount(split.labels).tolist() for split in data[:3]]

@@ -163,6 +163,11 @@ def test_samples_are_balanced_and_distinct(gmcem_run, tmp_path):
     assert Image.open(tmp_path / "samples.png").size == (34 * 10 - 2, 3 * 10 - 2)
 
 
+def test_samples_do_not_overwrite_the_runs_data(gmcem_run, stripes):
+    with pytest.raises(UserError, match="would overwrite the data"):
+        sample.main([f"--workdir={gmcem_run}", f"--output={stripes}"])
+
+
 @pytest.mark.parametrize("paint", [lambda labels: 0 * labels, lambda labels: 100 * labels])
 def test_a_collapsed_generator_is_reported(gmcem_run, stripes, tmp_path, capsys, paint):
     model = Workdir(gmcem_run).read().model()
@@ -292,10 +297,10 @@ def test_a_run_of_warps_leaves_its_ranges_and_gives_samples(stripes, tmp_path):
     running.train("small_gmcem_warp", stripes, tmp_path)
     ranges = json.loads((tmp_path / "learned_ranges.json").read_bytes())
     assert list(ranges) == ["top", "middle", "bottom"]
-    assert 0 < ranges["top"]["flip %"] < 100
-    assert ranges["top"]["shift down %"] != ranges["bottom"]["shift down %"]
-    assert ranges["top"]["rotation °"] > 0
-    assert "saturation %" not in ranges["top"]
+    assert 0 < ranges["top"]["flip_percent"] < 100
+    assert ranges["top"]["shift_down_percent"] != ranges["bottom"]["shift_down_percent"]
+    assert ranges["top"]["rotation_degrees"] > 0
+    assert "saturation_percent" not in ranges["top"]
     sample.main([f"--workdir={tmp_path}", "--count=30", f"--output={tmp_path / 'samples.npz'}"])
     with np.load(tmp_path / "samples.npz") as samples:
         brightest_rows = samples["x_train"].mean(axis=(2, 3)).argmax(axis=1)
