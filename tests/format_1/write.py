@@ -1,6 +1,6 @@
 """Write the workdirs that every later release must open: python -m tests.format_1.write
 
-Once format 1 is released they never change. A new format gets a folder of its own.
+The saved ones never change. A new format gets a folder of its own.
 """
 
 import contextlib
