@@ -187,7 +187,7 @@ def test_a_collapsed_generator_is_reported(gmcem_run, stripes, tmp_path, capsys,
 @pytest.mark.parametrize(
     ("config", "settings", "further_keys"),
     [
-        ("small_pmda", {"synthetic_ratio": 4}, CALIBRATION_KEYS),
+        ("small_pmda", {"fresh": False, "synthetic_ratio": 4}, CALIBRATION_KEYS),
         ("small_acgan", {}, CALIBRATION_KEYS),
         ("small_cnn", {"dropout_samples": 3, "width": 8}, {"train_objective"}),
         ("small_convgp", TINY_GP, {"neg_elbo"}),

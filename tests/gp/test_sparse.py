@@ -147,7 +147,8 @@ def test_a_users_likelihood_is_integrated_and_a_batch_is_scaled_to_the_data():
         mean, variance = (moment[:, 0] for moment in model.predict(x))
         exact = 10 * jnp.sum(y * mean - jnp.exp(mean + variance / 2)) - model.kl()
         old_style_key = jax.random.PRNGKey(0)
-        return gp.elbo(model, Poisson(), old_style_key, x, y, num_data=50, num_samples=10**5), exact
+        bound = gp.elbo(model, Poisson(), old_style_key, x, y, num_data=50, samples_per_path=10**5)
+        return bound, exact
 
     assert_close(*run(both_sides, uniform(0, 5, 2), np.arange(5), uniform(1, 3, 1)), 5e-3)
 
