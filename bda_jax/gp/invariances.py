@@ -5,20 +5,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from bda_jax._core.checks import require_at_least
 from bda_jax.gp.collapsed import CollapsedGP
-from bda_jax.gp.exact import ExactGP
+from bda_jax.gp.exact import as_targets
 from bda_jax.gp.features import Features
 from bda_jax.interfaces import Algorithm, Batch, Images, Metrics, TrainState
-from bda_jax.kernels import Invariant, Linear
+from bda_jax.kernels import Invariant
+from bda_jax.kernels.distances import matmul
+from bda_jax.kernels.invariant import LOG_ZERO
 from bda_jax.kernels.pytree import as_float
 
-_RATE = 0.3
-_MOST_LEARNING_WARPS, _MOST_LEARNING_PATCHES = 8, 32
-_INITIAL_VARIANCE, _INITIAL_NOISE = 0.3, 0.01
+# For each of `Invariant`'s ranges, in its order: the widest that is tried, and five halvings.
+_CANDIDATES = np.array([np.pi, 0.4, 0.4, 0.4, 0.2])[:, None] / 2 ** np.arange(6)
+_RIDGES = np.logspace(-4, 0, 13)
+_MOST_LEARNING_IMAGES, _MOST_LEARNING_WARPS, _MOST_LEARNING_PATCHES = 500, 16, 64
 
 
 class OrbitFeatures(Features):
@@ -52,48 +54,45 @@ class OrbitGP(CollapsedGP, init=False):
         return OrbitFeatures(self.kernel, self.inducing, self.jitter)
 
 
-def learn_invariances(
-    key: PRNGKeyArray,
-    model: CollapsedGP,
-    images: ArrayLike,
-    labels: ArrayLike,
-    *,
-    steps: int = 20,
-    batch_size: int = 250,
-) -> CollapsedGP:
+def learn_invariances(model: CollapsedGP, images: ArrayLike, labels: ArrayLike) -> CollapsedGP:
     """`model`, whose kernel is an `Invariant`, with ranges that raise the marginal likelihood.
 
-    That is log N(y; 0, a Qff + s I) for centred features: the exact evidence of the finite-rank
-    kernel, with nothing tempered and no image held out. Each of Adam's steps takes it on a random
-    `batch_size` of the images. The scale a and the noise s are learned too, but not kept.
+    That is log N(y; 0, a Qff + s I) for centred features, at its best scale a and noise s: the
+    exact evidence of the finite-rank kernel, with nothing tempered and no image held out.
 
-    A step costs `kuf` for every warp, so give it few inducing variables. With 8 warps, the gaps
-    between them can make a local maximum near a quarter turn: a wider range needs more warps.
+    Each range in turn takes the best of six values, each half of the last. They start at a half
+    turn for the rotation, 0.2 for the shift, and 0.4 for the rest. A range of 0 stays 0. Gradient
+    ascent does worse: it stops at a local maximum, where a wide shear stands in for a rotation.
+
+    It costs 30 times `kuf` and an N by N eigendecomposition, so give it a few hundred images and
+    few inducing variables. A wide rotation needs about 16 warps.
     """
     if not isinstance(model.kernel, Invariant):
         raise ValueError(f"expected an Invariant kernel, given {type(model.kernel).__name__}")
-    require_at_least(1, steps=steps, batch_size=batch_size)
-    features = OrbitFeatures(model.kernel, model.inducing, model.jitter)
-    x, y = as_float(images), jnp.asarray(labels)
-    optimizer = optax.adam(optax.cosine_decay_schedule(_RATE, steps, 0.1), b1=0.5, b2=0.9)
+    features, x = OrbitFeatures(model.kernel, model.inducing, model.jitter), as_float(images)
+    targets = as_targets(x, labels, model.num_classes, x.dtype)
 
-    def loss(params: tuple[Invariant, ExactGP], rows: Array) -> Array:
-        warps, linear = params
-        phi = features.replace(warps=warps)(x[rows])
-        phi -= phi.mean(0)
-        # Wider warps shrink the features, which the scale then need not chase.
-        phi *= jax.lax.rsqrt(jnp.sum(phi**2) / len(phi) + jnp.finfo(phi.dtype).eps ** 2)
-        return -linear.log_marginal_likelihood(phi, y[rows])
+    def search(index: Array, log_ranges: Float[Array, " 5"]) -> Float[Array, " 5"]:
+        def evidence(value: Array) -> Array:
+            warps = features.warps.replace(log_ranges=log_ranges.at[index].set(value))
+            return _best_log_evidence(features.replace(warps=warps)(x), targets)
 
-    def step(carry: tuple[Any, Any], key: PRNGKeyArray) -> tuple[tuple[Any, Any], None]:
-        (params, state), rows = carry, jax.random.permutation(key, len(x))[:batch_size]
-        updates, state = optimizer.update(jax.grad(loss)(params, rows), state)
-        return (optax.apply_updates(params, updates), state), None
+        values = jnp.log(_CANDIDATES).astype(log_ranges.dtype)[index]
+        best = values[jax.lax.map(evidence, values).argmax()]
+        return jnp.where(log_ranges > LOG_ZERO, log_ranges.at[index].set(best), log_ranges)
 
-    linear = ExactGP(Linear(_INITIAL_VARIANCE), _INITIAL_NOISE, num_classes=model.num_classes)
-    start = features.warps, linear
-    carry, _ = jax.lax.scan(step, (start, optimizer.init(start)), jax.random.split(key, steps))
-    return model.replace(kernel=carry[0][0].replace(kernel=model.kernel.kernel))
+    learned = jax.lax.fori_loop(0, len(_CANDIDATES), search, model.kernel.log_ranges)
+    return model.replace(kernel=model.kernel.replace(log_ranges=learned))
+
+
+def _best_log_evidence(phi: Float[Array, "N F"], y: Float[Array, "N K"]) -> Float[Array, ""]:
+    """The maximum of log N(y; 0, a (Q + r I)) over a and r, up to a constant, for Q = phi phi^T."""
+    phi, y = phi - phi.mean(0), y - y.mean(0)
+    spectrum, basis = jnp.linalg.eigh(matmul(phi, phi.T))
+    spectrum = jnp.maximum(spectrum, 0) / (spectrum.mean() + jnp.finfo(phi.dtype).tiny)
+    variances = spectrum + _RIDGES[:, None].astype(phi.dtype)
+    scales = jnp.mean(jnp.square(matmul(basis.T, y)).mean(1) / variances, axis=1)
+    return -y.size / 2 * jnp.min(jnp.log(scales) + jnp.log(variances).mean(1))
 
 
 def invariant_one_pass(
@@ -104,8 +103,8 @@ def invariant_one_pass(
 ) -> Algorithm:
     """`one_pass(build)` for a `tick_grid`, with its kernel made `Invariant`.
 
-    `init` learns the ranges on its batch, with only a few of the warps and inducing patches. The
-    steps' metrics give the ranges, in degrees and in per cent.
+    `init` learns the ranges on its batch, from only some of the images, warps and inducing patches.
+    The steps' metrics give the ranges, in degrees and in per cent.
     """
 
     @jax.jit
@@ -114,7 +113,8 @@ def invariant_one_pass(
         kernel = Invariant(base.kernel, num_samples=min(num_warps, _MOST_LEARNING_WARPS))
         few = base.inducing.replace(patches=base.inducing.patches[:_MOST_LEARNING_PATCHES])
         small = CollapsedGP(kernel, few, num_classes=num_classes, jitter=base.jitter)
-        learned = learn_invariances(jax.random.fold_in(key, 1), small, images, labels).kernel
+        first = slice(_MOST_LEARNING_IMAGES)
+        learned = learn_invariances(small, images[first], labels[first]).kernel
         invariant = learned.replace(num_samples=num_warps)
         return OrbitGP(invariant, base.inducing, num_classes=num_classes, jitter=base.jitter)
 

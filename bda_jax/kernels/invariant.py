@@ -16,7 +16,7 @@ from bda_jax.kernels.patches import as_images
 from bda_jax.kernels.pytree import from_log, static, to_log
 
 _NAMES = "rotation", "zoom", "stretch", "shear", "shift"
-_LOG_ZERO = -1e3
+LOG_ZERO = -1e3
 
 
 class Invariant(Kernel):
@@ -57,7 +57,7 @@ class Invariant(Kernel):
         ranges = rotation, zoom, stretch, shear, shift
         self.log_ranges = jnp.stack(
             [
-                _LOG_ZERO if isinstance(value, int | float) and value == 0 else to_log(name, value)
+                LOG_ZERO if isinstance(value, int | float) and value == 0 else to_log(name, value)
                 for name, value in zip(_NAMES, ranges, strict=True)
             ]
         )

@@ -3,11 +3,11 @@
 import jax
 import numpy as np
 import pytest
+from scipy import optimize
 
 from bda_jax import gp, kernels
-from bda_jax.gp.invariances import OrbitFeatures
+from bda_jax.gp.invariances import OrbitFeatures, _best_log_evidence
 
-KEY = jax.random.key(0)
 IMAGES = np.random.RandomState(0).rand(3, 5, 5, 1).astype(np.float32)
 
 
@@ -49,15 +49,33 @@ def test_the_rotation_widens_only_if_the_labels_ignore_it():
     centres = (1.5 + 1.5 * is_far) * np.exp(1j * angles)
     pixels = np.arange(-4, 5)[:, None] + 1j * np.arange(-4, 5)
     images = np.exp(-(abs(pixels - centres[:, None, None]) ** 2) / 2)[..., None].astype(np.float32)
-    kernel = kernels.Invariant(kernels.RBF(lengthscale=1.5), num_samples=32)
+    kernel = kernels.Invariant(kernels.RBF(lengthscale=1.5), shear=0, num_samples=32)
     model = gp.CollapsedGP(kernel, images, num_classes=2)
 
     @jax.jit
     def learn(labels):
-        return gp.learn_invariances(KEY, model, images, labels, steps=40).kernel.ranges["rotation"]
+        return gp.learn_invariances(model, images, labels).kernel.ranges
 
-    assert learn(is_far) > np.deg2rad(120)
-    assert learn(np.arange(48) // 6 % 2) < np.deg2rad(30)
+    assert learn(is_far)["rotation"] > np.deg2rad(120)
+    assert learn(np.arange(48) // 6 % 2)["rotation"] < np.deg2rad(30)
+    assert learn(is_far)["shear"] < 1e-9
+
+
+def test_the_search_scores_by_the_exact_evidence_at_its_best_scale_and_noise():
+    random = np.random.RandomState(0)
+    phi = random.randn(30, 4).astype(np.float32)
+    y = (phi @ random.randn(4, 2) + random.randn(30, 2)).astype(np.float32)
+    phi, y = phi - phi.mean(0), y - y.mean(0)
+
+    @jax.jit
+    def evidence(log_variances):
+        scale, noise = jax.numpy.exp(log_variances)
+        return gp.ExactGP(kernels.Linear(scale), noise).log_marginal_likelihood(phi, y)
+
+    best = -optimize.minimize(lambda x: -float(evidence(x)), [0, 0], method="Nelder-Mead").fun
+    constant = -y.size / 2 * np.log(2 * np.pi * np.e)
+    # Its ridges are a grid, so it may fall a little short.
+    assert best - 0.3 < _best_log_evidence(phi, y) + constant < best + 1e-3
 
 
 def test_ranges_of_zero_leave_the_kernel_as_it_is_and_stay_zero():
