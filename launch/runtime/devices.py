@@ -47,6 +47,15 @@ def steps_per_dispatch() -> int:
     return 10 if has_accelerator() else 1
 
 
+def dispatches_in_flight() -> int:
+    """How far the host may run ahead of the devices.
+
+    A second dispatch keeps an accelerator busy. On a CPU it would take its scratch memory before
+    the first gave any back, and fault all of it in again: a fifth of a large step's time.
+    """
+    return 2 if has_accelerator() else 1
+
+
 def describe() -> dict[str, Any]:
     return {
         "platform": jax.default_backend(),

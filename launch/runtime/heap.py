@@ -31,8 +31,8 @@ def _runs_on_cpu() -> bool:
 def _limit_growth(trim: Callable[[int], int]) -> NoReturn:
     """Release free pages whenever the process outgrows the most memory that it has had in use.
 
-    Fragmentation moves the step's block about, and each old place would stay resident. The process
-    grows while the new place is in use, so a trim at that moment releases only the old one.
+    The step's block sometimes moves, and each old place would stay resident. The process grows
+    while the new place is in use, so a trim at that moment releases only the old one.
     """
     process, peak_in_use = psutil.Process(), 0
     while True:

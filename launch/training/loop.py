@@ -26,8 +26,6 @@ from launch.workdir.checkpoints import Checkpoint
 from launch.workdir.folder import Workdir
 from launch.workdir.logbook import Logbook
 
-_DISPATCHES_AHEAD = 2
-"""How far the host may run ahead of the devices: they never idle, and the bar stays accurate."""
 _DISPATCHES_PER_POLL = 10
 """How often several processes ask each other about signals, for which the devices must wait."""
 
@@ -51,6 +49,7 @@ def train(
     origin, temperature = time.perf_counter() - (start.wall_seconds or 0), None
     watch = SampleWatch(model, data.train, workdir) if model.algorithm.sample else None
     in_flight: collections.deque[tuple[Metrics, range]] = collections.deque()
+    most_in_flight = devices.dispatches_in_flight()
     polls = itertools.cycle(range(_DISPATCHES_PER_POLL if hosts.several() else 1))
     shown: dict[str, str] = {}
 
@@ -87,8 +86,8 @@ def train(
             state, metrics = stepper(state, steps)
             step = steps.stop
             in_flight.append((metrics, steps))
-            if len(in_flight) == _DISPATCHES_AHEAD:
-                finite(*in_flight.popleft())
+            if len(in_flight) == most_in_flight:
+                losses = finite(*in_flight.popleft())
             with contextlib.suppress(OSError):  # As in `notice`.
                 bar.update(len(steps))
 

@@ -111,9 +111,10 @@ def test_a_signal_saves_and_ends_the_run_even_in_its_last_step(stripes, copy, nu
     assert signal.getsignal(number) is usual
 
 
+@pytest.mark.parametrize("in_flight", [1, 2])
 @pytest.mark.parametrize(("per_dispatch", "when"), [(1, "At step 7"), (2, "By step 8")])
 def test_a_loss_that_is_infinite_in_one_unlogged_step_stops_the_run(
-    stripes, copy, monkeypatch, per_dispatch, when
+    stripes, copy, monkeypatch, per_dispatch, when, in_flight
 ):
     def spiking(self, *arguments, build=Model.__init__):
         build(self, *arguments)
@@ -126,6 +127,7 @@ def test_a_loss_that_is_infinite_in_one_unlogged_step_stops_the_run(
 
     monkeypatch.setattr(Model, "__init__", spiking)
     monkeypatch.setattr(devices, "steps_per_dispatch", lambda: per_dispatch)
+    monkeypatch.setattr(devices, "dispatches_in_flight", lambda: in_flight)
     with pytest.raises(UserError, match=f"{when}, loss is inf"):
         running.train(running.TINY, stripes, copy.path, steps=9)
     assert running.saved_state(copy.path).step == 6

@@ -2,6 +2,7 @@ import csv
 import json
 import shutil
 import struct
+from unittest import mock
 
 import jax
 import numpy as np
@@ -13,6 +14,7 @@ from launch import configs, evaluate, predict, predictor, sample
 from launch.data import feed, splits
 from launch.runtime import devices
 from launch.runtime.console import UserError
+from launch.training import loop
 from launch.training.model import Model
 from tests import tiny
 from tests.commands import running
@@ -301,6 +303,15 @@ def test_several_steps_in_a_dispatch_keep_the_intervals(stripes, tmp_path, monke
     )
     assert list(several) == [4, 8]
     assert several == pytest.approx(single, rel=1e-3)
+
+
+def test_a_cpu_step_is_read_before_the_next_is_dispatched(stripes, tmp_path, monkeypatch):
+    """Otherwise both hold their scratch memory at once."""
+    monkeypatch.setattr(loop, "finite", read := mock.Mock(wraps=loop.finite))
+    reads = []
+    with running.before_each_dispatch(lambda *_: reads.append(read.call_count)):
+        running.train("small_plain", stripes, tmp_path, steps=3, log_every=3)
+    assert reads == [0, 1, 2]
 
 
 def test_a_run_of_warps_leaves_its_ranges_and_gives_samples(stripes, tmp_path):
