@@ -52,8 +52,9 @@ class PaperGenerator(nn.Module):
 
     Attributes:
         conditional: Depart from the paper, whose generator collapses on CIFAR. The embedding is
-            added to the noise, at its scale, and the first three layers have class-conditional
-            batch normalisation.
+            added to the noise, and the first three layers have class-conditional batch
+            normalisation. The embedding starts at half the noise's scale: at the same scale, a
+            class's samples share one layout.
     """
 
     num_classes: int
@@ -68,7 +69,7 @@ class PaperGenerator(nn.Module):
                 inputs = _ConditionalBatchNorm(self.num_classes, self.dtype)(inputs, labels, train)
             return nn.relu(inputs)
 
-        init = nn.initializers.normal(1) if self.conditional else nn.initializers.glorot_normal()
+        init = nn.initializers.normal(0.5) if self.conditional else nn.initializers.glorot_normal()
         embedded = nn.Embed(self.num_classes, noise.shape[1], embedding_init=init)(labels)
         code = noise + embedded if self.conditional else noise * embedded
         features = activate(_Dense(1024, dtype=self.dtype)(code))
