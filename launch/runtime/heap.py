@@ -19,6 +19,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From malloc.h.
 _SLACK_BYTES = 350 << 20
 """More than the free memory that a step reuses, which a trim would make it fault in again."""
 _POLL_SECONDS = 0.02
+_peak_is_stale = threading.Event()
 
 
 def _runs_on_cpu() -> bool:
@@ -28,7 +29,7 @@ def _runs_on_cpu() -> bool:
     return not any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
 
 
-def _limit_growth(trim: Callable[[int], int]) -> NoReturn:
+def _limit_growth(trim: Callable[[int], int], is_stale: threading.Event) -> NoReturn:
     """Release free pages whenever the process outgrows the most memory that it has had in use.
 
     The step's block sometimes moves, and each old place would stay resident. The process grows
@@ -37,9 +38,17 @@ def _limit_growth(trim: Callable[[int], int]) -> NoReturn:
     process, peak_in_use = psutil.Process(), 0
     while True:
         time.sleep(_POLL_SECONDS)
+        if is_stale.is_set():
+            is_stale.clear()
+            peak_in_use = 0
         if process.memory_info().rss > peak_in_use + _SLACK_BYTES:
             trim(0)
             peak_in_use = max(peak_in_use, process.memory_info().rss)
+
+
+def forget_peak() -> None:
+    """Start again from the memory in use: call it between training steps and other large work."""
+    _peak_is_stale.set()
 
 
 def tune() -> None:
@@ -50,4 +59,5 @@ def tune() -> None:
     libc.mallopt(_M_ARENA_MAX, 1)
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
-    threading.Thread(target=_limit_growth, args=[libc.malloc_trim], daemon=True).start()
+    arguments = libc.malloc_trim, _peak_is_stale
+    threading.Thread(target=_limit_growth, args=arguments, daemon=True).start()

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from bda_jax.interfaces import Metrics
 from bda_jax.metrics import classification_scores
 from launch.data.splits import Dataset
-from launch.runtime import devices, hosts, stops
+from launch.runtime import devices, heap, hosts, stops
 from launch.runtime.console import UserError, notice
 from launch.training import validation
 from launch.training.model import Model
@@ -58,6 +58,9 @@ def train(
 
     def save(checkpoint: Checkpoint) -> None:
         saver.save(checkpoint._replace(state=model.without_frozen(checkpoint.state)))
+        # On a CPU the save shares the step's cores, and its copy would add to the step's memory.
+        if not devices.has_accelerator():
+            saver.wait()
 
     def is_told_to_stop() -> bool:
         if next(polls):
@@ -104,6 +107,8 @@ def train(
             train_seconds += seconds
             while in_flight:
                 losses = finite(*in_flight.popleft())
+            if evaluating or saving:
+                heap.forget_peak()
             figures = {"step_seconds": seconds / (step - paused_at)} | losses
             if evaluating and len(data.val.labels):
                 log_probs = model.log_probs(state, data.val)
@@ -125,6 +130,8 @@ def train(
             if saving and writes:
                 save(latest)
                 saved_at = step
+            if evaluating or saving:
+                heap.forget_peak()
             status = stops.status()
             paused_at, resumed = step, time.perf_counter()
 

@@ -7,6 +7,7 @@ import json
 import re
 import subprocess
 import sys
+import threading
 from unittest import mock
 
 import jax
@@ -150,8 +151,23 @@ def test_the_heap_is_trimmed_only_when_the_process_outgrows_its_peak(monkeypatch
     process = mock.Mock(memory_info=lambda: mock.Mock(rss=next(readings) << 20))
     monkeypatch.setattr(heap.psutil, "Process", lambda: process)
     with pytest.raises(StopIteration):
-        heap._limit_growth(trims.append)
+        heap._limit_growth(trims.append, threading.Event())
     assert len(trims) == 3
+
+
+def test_the_heap_is_trimmed_below_a_peak_that_is_forgotten(monkeypatch):
+    def readings():
+        yield from [2000, 2000, 1500]
+        heap.forget_peak()
+        yield from [1500, 1500, 1000]
+
+    process = mock.Mock()
+    process.memory_info.side_effect = (mock.Mock(rss=size << 20) for size in readings())
+    monkeypatch.setattr(heap.psutil, "Process", lambda: process)
+    monkeypatch.setattr(heap, "_peak_is_stale", is_stale := threading.Event())
+    with pytest.raises(StopIteration):
+        heap._limit_growth(trim := mock.Mock(), is_stale)
+    assert trim.call_count == 2
 
 
 def test_without_flock_a_live_lock_holds_and_a_dead_one_expires(tmp_path, monkeypatch):

@@ -16,6 +16,7 @@ from launch.runtime import devices
 from launch.runtime.console import UserError
 from launch.training import loop
 from launch.training.model import Model
+from launch.workdir import checkpoints
 from tests import tiny
 from tests.commands import running
 
@@ -312,6 +313,16 @@ def test_a_cpu_step_is_read_before_the_next_is_dispatched(stripes, tmp_path, mon
     with running.before_each_dispatch(lambda *_: reads.append(read.call_count)):
         running.train("small_plain", stripes, tmp_path, steps=3, log_every=3)
     assert reads == [0, 1, 2]
+
+
+def test_a_cpu_run_finishes_a_save_before_its_next_step(stripes, tmp_path):
+    """Otherwise the state's copy and the step's scratch memory add up."""
+    saved = []
+    with running.before_each_dispatch(
+        lambda _: saved.append(checkpoints.saved_steps(tmp_path / "checkpoints"))
+    ):
+        running.train("small_plain", stripes, tmp_path, steps=3, checkpoint_every=1)
+    assert saved == [[], [1], [2, 1]]
 
 
 def test_a_run_of_warps_leaves_its_ranges_and_gives_samples(stripes, tmp_path):
