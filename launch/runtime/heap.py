@@ -16,7 +16,7 @@ import jax
 import psutil
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From malloc.h.
-_SLACK_BYTES = 350 << 20
+_SLACK_BYTES = 250 << 20
 """More than the free memory that a step reuses, which a trim would make it fault in again."""
 _POLL_SECONDS = 0.02
 _peak_is_stale = threading.Event()

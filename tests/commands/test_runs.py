@@ -147,7 +147,7 @@ def test_the_heap_is_tuned_only_for_cpu_steps(monkeypatch):
 
 def test_the_heap_is_trimmed_only_when_the_process_outgrows_its_peak(monkeypatch):
     # Megabytes. A trim takes a second reading, of the memory in use.
-    readings, trims = iter([1000, 900, 950, 1240, 1300, 600, 1240, 1700, 1400, 1450]), []
+    readings, trims = iter([1000, 900, 950, 1140, 1200, 600, 1140, 1700, 1400, 1450]), []
     process = mock.Mock(memory_info=lambda: mock.Mock(rss=next(readings) << 20))
     monkeypatch.setattr(heap.psutil, "Process", lambda: process)
     with pytest.raises(StopIteration):
