@@ -23,7 +23,7 @@ def with_missing_labels(
     *,
     num_classes: int,
     class_frequencies: Float[ArrayLike, " K"] | None = None,
-    threshold: float = 0.9,
+    threshold: float = 0.55,
     axis_name: str | None = None,
 ) -> Algorithm:
     """`algorithm`, whose step first draws a label for each image that has the label -1.
@@ -33,9 +33,13 @@ def with_missing_labels(
         q(t | x) is proportional to p(t | x) class_frequencies(t) / m(t),
 
     which stops one class from absorbing the others. The label is drawn from q, sharpened to a
-    temperature of 1/4. The image then takes part in the step like any other, if max_t q(t | x) is
-    above `threshold` times the mean of max_t p(t | x) on the batch's labelled images. The threshold
-    is relative since mixing and label smoothing lower every confidence.
+    temperature of 1/4. The image then takes part in the step like any other, if
+
+        max_t q(t | x) - 1/K > threshold (c - 1/K),
+
+    where c is the mean of max_t p(t | x) on the batch's labelled images. The threshold is relative
+    to c since mixing and label smoothing lower every confidence, and to 1/K so that a guess between
+    two classes does not pass.
 
     A classifier learns little from its own labels unless the step transforms the images. m is kept
     with the classifier's optimiser state.
@@ -72,7 +76,8 @@ def with_missing_labels(
 
         confidence = batch_mean(probs.max(axis=0), batch.labelled().mask, axis_name)
         confidence = jnp.maximum(confidence, _LEAST_CONFIDENCE)
-        is_sure = jnp.exp(log_q.max(axis=1)) > threshold * confidence
+        chance = 1 / num_classes
+        is_sure = jnp.exp(log_q.max(axis=1)) - chance > threshold * (confidence - chance)
         labels = jnp.where(is_missing & is_sure, drawn.astype(batch.labels.dtype), batch.labels)
         state, metrics = algorithm.step(key, state, batch._replace(labels=labels))
         metrics |= {

@@ -78,9 +78,9 @@ class Config:
     unlabelled: str = setting(
         "", "Unlabelled images to learn from, in any form that predict takes."
     )
-    unlabelled_fraction: float = setting(0.75, "The unlabelled fraction of each batch.", 0, 1)
+    unlabelled_fraction: float = setting(0.5, "The unlabelled fraction of each batch.", 0, 1)
     confidence_threshold: float = setting(
-        0.9, "Use a drawn label above this fraction of the labelled images' mean confidence.", 0, 1
+        0.55, "The least confidence in a drawn label: 0 is chance, 1 the labelled images'.", 0, 1
     )
     steps: int = setting(2000, "Training steps.", 1, 2**31 - 1)
     batch_size: int = setting(100, "Real images in a step, over all devices.", 1)

@@ -11,7 +11,7 @@ from launch.runtime.console import UserError
 from tests import tiny
 from tests.commands import running
 
-SETTINGS = {"train_size": 12, "confidence_threshold": 0.5}
+SETTINGS = {"train_size": 12, "confidence_threshold": 0.15}
 
 
 def pooled(name, stripes, source):

@@ -78,7 +78,7 @@ def test_missing_labels_and_a_weight_average(float64):
     def make(axis):
         inner = tiny.algorithm("gmcem", axis, real_augmentation=augmentations.standard(flip=True))
         inner = algorithms.with_weight_averaging(inner, 0.9)
-        return algorithms.with_missing_labels(inner, num_classes=3, threshold=0.55, axis_name=axis)
+        return algorithms.with_missing_labels(inner, num_classes=3, threshold=0.23, axis_name=axis)
 
     assert 0 < assert_same_update(make, 4, 14, [under_pmap], labelled=3)["unlabelled_used"] < 1
 

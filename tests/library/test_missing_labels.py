@@ -39,18 +39,24 @@ def drawn_labels(probs, labels, steps=1, **options):
 )
 def test_a_label_is_drawn_if_it_is_nearly_as_sure_as_the_given_ones(labelled, expected):
     probs = [labelled, 0.95, 0.05, 0.85, 0.15, 0.6, 0.4]
-    labels, used = drawn_labels(probs, [1] + [-1] * 6)
+    labels, used = drawn_labels(probs, [1] + [-1] * 6, threshold=0.8)
     assert labels == [1, *expected, -1, -1]  # A given label stands, whatever the classifier says.
     assert used == pytest.approx(sum(label >= 0 for label in expected) / 6)
 
 
+def test_a_guess_between_two_classes_is_not_used():
+    assert drawn_labels([0.5, 0.55, 0.45], [0, -1, -1]) == ([0, -1, -1], 0)
+
+
 def test_a_class_that_takes_more_than_its_frequency_gives_images_back():
     probs, labels = [0.99, 0.9999, 0.9999, 0.9999, 0.92], [0, -1, -1, -1, -1]
-    assert drawn_labels(probs, labels)[0][-1] == 0
-    assert drawn_labels(probs, labels, steps=300)[0][-1] == -1
-    assert (
-        drawn_labels(probs, labels, steps=300, class_frequencies=np.array([0.98, 0.02]))[0][-1] == 0
-    )
+
+    def last_label(**options):
+        return drawn_labels(probs, labels, threshold=0.8, **options)[0][-1]
+
+    assert last_label() == 0
+    assert last_label(steps=300) == -1
+    assert last_label(steps=300, class_frequencies=np.array([0.98, 0.02])) == 0
 
 
 def test_the_average_follows_the_weights_and_leaves_training_alone():
