@@ -1,6 +1,7 @@
 """Time limits for TFDS, which retries a refused connection for minutes and has no timeout."""
 
 import contextlib
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -42,6 +43,8 @@ def bounded() -> Iterator[None]:
 
     TFDS takes no timeout, and downloads in threads that Python would wait for after Ctrl-C.
     """
+    from tqdm.auto import tqdm
+
     plain_get, responses, ended = requests.Session.get, [], threading.Event()
 
     def get(session: requests.Session, url: str, **options: Any) -> requests.Response:
@@ -50,8 +53,21 @@ def bounded() -> Iterator[None]:
             response.close()
         return response
 
+    plain_start = threading.Thread.start
+
+    def start(thread: threading.Thread) -> None:
+        # At exit a pool joins its workers, but never wakes one whose start Ctrl-C cut short.
+        thread.daemon |= thread.name.startswith("ThreadPoolExecutor")
+        plain_start(thread)
+
+    # tqdm keeps its lock if Ctrl-C comes while it draws, and those threads would wait for it.
+    never_blocks = threading.Semaphore(sys.maxsize)
     try:
-        with mock.patch.object(requests.Session, "get", get):
+        with (
+            mock.patch.object(requests.Session, "get", get),
+            mock.patch.object(threading.Thread, "start", start),
+            mock.patch.object(tqdm, "_lock", never_blocks, create=True),
+        ):
             yield
     finally:
         ended.set()

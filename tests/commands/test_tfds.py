@@ -15,7 +15,9 @@ import subprocess
 import sys
 import tarfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest import mock
 
 import filelock
 import numpy as np
@@ -230,6 +232,32 @@ def test_ctrl_c_ends_a_download_with_the_usual_status(site):
         assert running.finish(process, 130)[0] == ""
     finally:
         process.kill()
+
+
+def test_ctrl_c_while_a_progress_bar_is_drawn_blocks_no_download_thread():
+    with (
+        pytest.raises(KeyboardInterrupt),
+        downloads.bounded(),
+        tfds.core.utils.async_tqdm(total=1) as bar,
+        mock.patch("tqdm.std.tqdm.display", side_effect=KeyboardInterrupt),
+    ):
+        bar.update_total(1)
+    download = threading.Thread(target=bar.update, daemon=True)
+    download.start()
+    download.join(60)
+    assert not download.is_alive()
+
+
+def test_ctrl_c_while_a_download_thread_starts_leaves_none_to_wait_for():
+    before = set(threading.enumerate())
+    with ThreadPoolExecutor() as pool:
+        with (
+            pytest.raises(KeyboardInterrupt),
+            downloads.bounded(),
+            mock.patch("threading.Event.wait", side_effect=KeyboardInterrupt),
+        ):
+            pool.submit(int)
+        assert [thread.daemon for thread in set(threading.enumerate()) - before] == [True]
 
 
 def test_the_check_trusts_the_certificates_that_tfds_does(monkeypatch, tmp_path):
