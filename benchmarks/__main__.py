@@ -144,8 +144,8 @@ class Benchmarks:
     def gmcem(self) -> None:
         data = self._colour
         sides = {
-            "`cifar100_gmcem`, `generator=paper`": _ours(
-                "step", name="cifar100_gmcem", data=data, generator="paper"
+            "`cifar100_gmcem_paper`, `generator=paper`": _ours(
+                "step", name="cifar100_gmcem_paper", data=data, generator="paper"
             ),
             "PyTorch, the authors' procedure": self._peer(
                 "torch", "gmcem", data=data, shared=False
@@ -158,7 +158,7 @@ class Benchmarks:
 
     def plain(self) -> None:
         sides = {
-            "`cifar100_plain`": _ours("step", name="cifar100_plain", data=self._colour),
+            "`cifar100_plain_paper`": _ours("step", name="cifar100_plain_paper", data=self._colour),
             "PyTorch": self._peer("torch", "plain", data=self._colour),
         }
         self._compare("ResNet18 step", sides)

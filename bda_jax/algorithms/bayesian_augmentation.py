@@ -47,10 +47,11 @@ def gmcem(
     classifier_optimizer: optax.GradientTransformation | None = None,
     generator_optimizer: optax.GradientTransformation | None = None,
     authenticator_optimizer: optax.GradientTransformation | None = None,
-    synthetic_ratio: int = 1,
+    synthetic_ratio: float = 1,
     synthetic_weight: optax.ScalarOrSchedule = 0.5,
     penalty_weight: float = 1.0,
     authenticity_weight: float = 1.0,
+    held_out_fraction: float = 0.0,
     augmentation: Augmentation | LabelAugmentation | None = None,
     real_augmentation: Augmentation | None = None,
     mixed_share: optax.ScalarOrSchedule = 0.0,
@@ -75,11 +76,15 @@ def gmcem(
         classifier_optimizer: By default the paper's Adadelta(1.0, 0.95, 1e-8).
         generator_optimizer: By default the paper's Adam(2e-4, b1=0.5).
         authenticator_optimizer: By default the paper's SGD(0.01).
-        synthetic_ratio: M / N. The paper's 2x, 5x and 10x are 1, 4 and 9.
+        synthetic_ratio: M / N. The paper's 2x, 5x and 10x are 1, 4 and 9. Below 1, it is one over a
+            whole number, such as 1/4.
         synthetic_weight: w, or a schedule of the step. Equation 12 is 0.5, up to scale; pooling
             all images is M / (N + M). At a constant 1, the classifier is trained on samples only.
         penalty_weight: Times the penalty. At 1/k, an image's samples count as k observations.
         authenticity_weight: The weight of l_A in the generator's loss.
+        held_out_fraction: For a generator that transforms real images, the fraction of them, chosen
+            by `ids`, that the authenticator never learns from. The generator's l_A is that of their
+            samples. An authenticator that has memorised an image rejects every change to it.
         augmentation: Applied to the samples that the classifier learns from.
         real_augmentation: Applied to the real images that it learns from. The authenticator and
             the generator see them unchanged.
@@ -92,7 +97,13 @@ def gmcem(
             them. By default, the last of these that the generator has a function for.
         axis_name: The `pmap` or `shard_map` axis over which batches are split.
     """
-    require_at_least(1, num_train=num_train, synthetic_ratio=synthetic_ratio)
+    require_at_least(1, num_train=num_train)
+    if synthetic_ratio <= 0 or round(max(synthetic_ratio, 1 / synthetic_ratio), 6) % 1:
+        raise ValueError(
+            f"synthetic_ratio must be a whole number or one over one, given {synthetic_ratio}"
+        )
+    if not 0 <= held_out_fraction < 1:
+        raise ValueError(f"held_out_fraction must be in [0, 1), given {held_out_fraction}")
     require_fraction(label_smoothing=label_smoothing)
     if isinstance(augmentation, LabelAugmentation) and mixed_share != 0:
         raise ValueError("expected mixed_share or an augmentation that changes labels, given both")
@@ -118,6 +129,7 @@ def gmcem(
         synthetic_ratio=synthetic_ratio,
         synthetic_weight=fraction_schedule("synthetic_weight", synthetic_weight),
         authenticity_weight=authenticity_weight if authenticator else 0.0,
+        held_out_fraction=held_out_fraction,
         classifier_batch=compose,
         classifier_for_generator=(
             _with_running_statistics(classifier) if real_statistics else classifier

@@ -87,10 +87,10 @@ def score_function(
     assert log_prob is not None
 
     def centred(costs: Float[Array, " M"]) -> Float[Array, " M"]:
-        if draw.ratio == 1:
+        if draw.copies == 1:
             return costs - batch_mean(costs, draw.mask, axis_name)
-        copies = costs.reshape(draw.ratio, -1)
-        return ((copies - copies.mean(axis=0)) * draw.ratio / (draw.ratio - 1)).ravel()
+        rows = costs.reshape(draw.copies, -1)
+        return ((rows - rows.mean(axis=0)) * draw.copies / (draw.copies - 1)).ravel()
 
     costs = feedback.classifier_losses + feedback.authenticator_losses
     advantages = centred(costs)

@@ -12,6 +12,7 @@ from bda_jax._core import losses
 from bda_jax._core.parallel import batch_mean, fold_keys, image_keys
 from bda_jax.algorithms import learning
 from bda_jax.algorithms.estimators import Estimator, Feedback
+from bda_jax.algorithms.held_out_authentication import held_out_loss, is_held_out
 from bda_jax.algorithms.learning import Evaluation, Stream, Update
 from bda_jax.algorithms.synthesis import Draw, JointBatch, Samples, draw_samples, join
 from bda_jax.interfaces import (
@@ -45,9 +46,10 @@ class Setup(NamedTuple):
     authenticator_optimizer: optax.GradientTransformation
     num_train: int
     label_logits: Float[Array, " K"]
-    synthetic_ratio: int
+    synthetic_ratio: float
     synthetic_weight: optax.Schedule
     authenticity_weight: float
+    held_out_fraction: float
     classifier_batch: Callable[[Keys, Batch, Draw, Step], JointBatch]
     classifier_for_generator: Classifier
     estimator: Estimator
@@ -61,13 +63,14 @@ def step(
     assert state.generator is not None and state.authenticator is not None
     keys = image_keys(jax.random.fold_in(key, state.step), len(batch.labels), setup.axis_name)
     # Equations 6 and 7: z_m ~ p(z | theta, y), for m = 1..M.
-    draw = draw_samples(
-        setup.generator, state.generator, keys, batch, setup.synthetic_ratio, setup.label_logits
-    )
+    drawing = setup.synthetic_ratio, setup.label_logits, setup.axis_name
+    draw = draw_samples(setup.generator, state.generator, keys, batch, *drawing)
     both = setup.classifier_batch(keys, batch, draw, state.step)
     classifier = update_classifier(setup, state.classifier, both, state.step)
-    authenticator = update_authenticator(setup, state.authenticator, join(keys, batch, draw))
-    generator, j_g = update_generator(setup, state.generator, draw, both, classifier, authenticator)
+    authenticator, l_a = _authenticate(setup, state.authenticator, keys, batch, draw)
+    generator, j_g = update_generator(
+        setup, state.generator, draw, both, classifier, authenticator, l_a
+    )
     return (
         TrainState(state.step + 1, classifier.learner, generator, authenticator.learner),
         classifier.metrics | authenticator.metrics | {"generator_loss": j_g},
@@ -100,9 +103,22 @@ def update_authenticator(setup: Setup, learner: Learner, both: JointBatch) -> Up
             params, learner.state, keys, both.images, both.labels, both.mask
         )
         j_ag = losses.authentication(logits, both.real_and_synthetic, setup.axis_name)
-        return j_ag, Evaluation(state, {"authenticator_loss": j_ag}, losses.real_nll(logits))
+        return j_ag, Evaluation(state, {"authenticator_loss": j_ag}, logits)
 
     return learning.descend(loss, learner, setup.authenticator_optimizer, setup.axis_name)
+
+
+def _authenticate(
+    setup: Setup, learner: Learner, keys: Keys, batch: Batch, draw: Draw
+) -> tuple[Update, Callable[[Array], Array]]:
+    """The authenticator's update, and the generator's l_A as a function of its logits."""
+    both, fraction = join(keys, batch, draw), setup.held_out_fraction
+    if not fraction:
+        return update_authenticator(setup, learner, both), losses.real_nll
+    held_out = is_held_out(jnp.concatenate([batch.ids, draw.sources.ids]), fraction)
+    update = update_authenticator(setup, learner, both.without(held_out))
+    masks = both.real_and_synthetic & held_out
+    return update, held_out_loss(update.per_image, masks, fraction, setup.axis_name)
 
 
 def update_generator(
@@ -112,6 +128,7 @@ def update_generator(
     both: JointBatch,
     classifier: Update,
     authenticator: Update,
+    l_a: Callable[[Array], Array],
 ) -> tuple[Learner, Scalar]:
     """Section 4.2: J_C - J_AG on the samples, with the non-saturating l_A in place of -l_AG."""
     keys, weight = fold_keys(draw.keys, Stream.GENERATOR_UPDATE), setup.authenticity_weight
@@ -126,8 +143,8 @@ def update_generator(
         params, state, _ = authenticator.learner
         own, labels = fold_keys(keys, Stream.AUTHENTICATOR), samples.label_probs.argmax(axis=1)
         logits, _ = setup.authenticator.apply(params, state, own, samples.images, labels, draw.mask)
-        return l_c + weight * losses.real_nll(logits)
+        return l_c + weight * l_a(logits)
 
-    l_c, l_a = (update.per_image[-len(keys) :] for update in (classifier, authenticator))
-    feedback = Feedback(loss_of, l_c, weight * l_a, both.partners)
+    l_c, logits = (update.per_image[-len(keys) :] for update in (classifier, authenticator))
+    feedback = Feedback(loss_of, l_c, weight * l_a(logits), both.partners)
     return setup.estimator(learner, draw, feedback, setup.generator_optimizer, setup.axis_name)

@@ -27,7 +27,7 @@ from bda_jax.interfaces import (
 
 
 class Evaluation(NamedTuple):
-    """A loss's auxiliary outputs."""
+    """A loss's auxiliary outputs. `per_image` has losses, or an authenticator's logits."""
 
     state: ModelState
     metrics: Metrics

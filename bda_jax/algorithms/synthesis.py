@@ -1,5 +1,6 @@
 """The E-step, and the one batch of real and synthetic images that the other models see."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from bda_jax._core import losses
-from bda_jax._core.parallel import fold_keys, index_keys
+from bda_jax._core.parallel import fold_keys, global_rows, index_keys
 from bda_jax.algorithms.learning import Stream
 from bda_jax.interfaces import (
     Batch,
@@ -34,7 +35,7 @@ class Samples(NamedTuple):
 
 
 class Draw(NamedTuple):
-    """M = ratio * N samples, with what the generator's update needs from their forward pass."""
+    """M samples, `copies` for each source, with what the generator's update needs of their pass."""
 
     samples: Samples
     state: ModelState
@@ -43,7 +44,7 @@ class Draw(NamedTuple):
     keys: Keys
     labels: Labels
     sources: Batch
-    ratio: int
+    copies: int
 
     @property
     def mask(self) -> Mask:
@@ -74,6 +75,12 @@ class JointBatch(NamedTuple):
     def labels(self) -> Labels:
         return self.label_probs.argmax(axis=1)
 
+    def without(self, is_left_out: Mask) -> "JointBatch":
+        """The same batch, with those rows turned into padding."""
+        return self._replace(
+            mask=self.mask & ~is_left_out, real_and_synthetic=self.real_and_synthetic & ~is_left_out
+        )
+
     def smoothed(self, amount: float) -> "JointBatch":
         return self._replace(label_probs=losses.smoothed(self.label_probs, amount))
 
@@ -90,18 +97,33 @@ def label_logits(num_classes: int, frequencies: ArrayLike | list | None) -> Floa
     return jnp.log(frequencies)
 
 
+def _every(period: int, keys: Keys, batch: Batch, axis_name: str | None) -> tuple[Keys, Batch]:
+    """This device's part of rows 0, `period`, 2 `period` and so on of all devices' batch."""
+    count = len(keys)
+    rows = -global_rows(count, axis_name)[0] % period + jnp.arange(0, count, period)
+    keys, batch = jax.tree.map(lambda leaf: leaf[jnp.minimum(rows, count - 1)], (keys, batch))
+    return keys, batch._replace(mask=batch.mask & (rows < count))
+
+
 def draw_samples(
     generator: Generator,
     learner: Learner,
     keys: Keys,
     batch: Batch,
-    ratio: int,
+    ratio: float,
     label_logits: Float[Array, " K"],
+    axis_name: str | None = None,
 ) -> Draw:
-    """Equations 6 and 7: z_m = (t_m, x_m) ~ p(z | theta, y), a label and then an image of it."""
+    """Equations 6 and 7: z_m = (t_m, x_m) ~ p(z | theta, y), a label and then an image of it.
+
+    `ratio` is M / N: a whole number, or one over a whole number.
+    """
+    if ratio < 1:
+        keys, batch = _every(round(1 / ratio), keys, batch, axis_name)
+    copies = math.ceil(ratio)
     keys = fold_keys(keys, Stream.SAMPLES)
-    keys = jnp.concatenate([fold_keys(keys, copy) for copy in range(ratio)])
-    sources = jax.tree.map(lambda rows: jnp.concatenate([rows] * ratio), batch)
+    keys = jnp.concatenate([fold_keys(keys, copy) for copy in range(copies)])
+    sources = jax.tree.map(lambda rows: jnp.concatenate([rows] * copies), batch)
     labels = jax.vmap(jax.random.categorical, (0, None))(
         fold_keys(keys, Stream.LABEL), label_logits
     )
@@ -120,7 +142,7 @@ def draw_samples(
 
     # Keeping the pullback lets one forward pass serve both halves of the step.
     samples, pullback, state = jax.vjp(generate, learner.params, has_aux=True)
-    return Draw(samples, state, pullback, generator, keys, labels, sources, ratio)
+    return Draw(samples, state, pullback, generator, keys, labels, sources, copies)
 
 
 def join(keys: Keys, batch: Batch, draw: Draw) -> JointBatch:

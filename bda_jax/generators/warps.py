@@ -7,12 +7,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.scipy.special import logit
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from bda_jax._core import losses
 from bda_jax._core.schedules import fraction_schedule
 from bda_jax.augmentations.resampling import Image, affine_points, resample, rotation
-from bda_jax.interfaces import Batch, Generator, Images, Keys, LabelProbs, Labels, ModelState
+from bda_jax.interfaces import (
+    Batch,
+    Generator,
+    Images,
+    Keys,
+    LabelProbs,
+    Labels,
+    ModelState,
+    Scalar,
+)
 
 # The prior's standard deviations. Lengths are fractions of the image's side, the rotation is in
 # radians, and factors are logarithms.
@@ -36,16 +46,24 @@ _KNOTS = 5
 _CLASS_RATE, _FLIP_RATE = 0.5, 4.0
 # A wrong mirror image does more harm than a range that is too wide, so its KL term weighs less.
 _FLIP_KL_WEIGHT = 0.5
+# A turn's KL term weighs so little that turns last only if they cost next to nothing. Widening the
+# rotation's Gaussian prior in their place would turn upright photographs too far.
+_PRIOR_TURN, _INITIAL_TURN, _TURN_KL_WEIGHT = 0.95, 0.3, 0.08
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Warps:
-    """q(t | class): a zero-mean Gaussian for each of D amounts, and a Bernoulli flip."""
+    """q(t | class): a zero-mean Gaussian for each of D amounts, a Bernoulli flip, and a turn.
+
+    A turn is a rotation by a uniform angle. All classes share its probability: whether images have
+    a way up depends on how they were taken. With `turn=None`, there is none.
+    """
 
     shared: Float[Array, " D"]
     by_class: Float[Array, "K D"]
     flip: Float[Array, " K"]
+    turn: Scalar | None = None
 
     @property
     def log_scales(self) -> Float[Array, "K D"]:
@@ -57,6 +75,11 @@ class Warps:
         """At most a half. The classifier's loss favours the commoner side, and would push to 1."""
         return jax.nn.sigmoid(jnp.maximum(_FLIP_RATE * self.flip, -30)) / 2
 
+    @property
+    def turn_logit(self) -> Scalar:
+        assert self.turn is not None
+        return logit(_INITIAL_TURN) + _FLIP_RATE * self.turn
+
 
 class _Choice(NamedTuple):
     """One image's transformation. `noise` is each amount over its standard deviation."""
@@ -66,6 +89,8 @@ class _Choice(NamedTuple):
     is_flipped: Bool[Array, ""]
     field: Float[Array, "2 knots knots"]
     cast: Float[Array, " 3"]
+    is_turned: Bool[Array, ""]
+    angle: Float[Array, ""]
 
 
 def _smooth_basis(length: int) -> Float[np.ndarray, "length knots"]:
@@ -101,6 +126,15 @@ def _adjust_tone(image: Image, amount: dict[str, Array], cast: Array) -> Image:
     return jnp.clip(2 * pixels * jnp.exp(amount["brightness"]) - 1, -1, 1).astype(image.dtype)
 
 
+def _bernoulli_kl(logits: Scalar, prior: float) -> Scalar:
+    """KL(q || prior) = q log(q / prior) + (1 - q) log((1 - q) / (1 - prior))."""
+    return (
+        jax.nn.sigmoid(logits) * (logits - logit(prior))
+        + jax.nn.log_sigmoid(-logits)
+        - jnp.log1p(-prior)
+    )
+
+
 def warp_generator(
     num_classes: int,
     *,
@@ -108,6 +142,7 @@ def warp_generator(
     deformed_share: optax.ScalarOrSchedule = 0.8,
     retoned_share: optax.ScalarOrSchedule = 0.5,
     from_prior: bool = False,
+    turns: bool = False,
 ) -> Generator:
     """Each sample is a real image under a transformation t ~ q(t | class), with its label.
 
@@ -121,6 +156,8 @@ def warp_generator(
             rest stay sharp, as test images are. Outside training, a schedule's first value holds.
         retoned_share: Likewise, the fraction whose tone and colour change.
         from_prior: Start q at the prior, and not at half its ranges and flip probability.
+        turns: Also learn a probability of turning an image by a uniform angle, for images that have
+            no way up. Give `gmcem` a `held_out_fraction` with it.
     """
     if not entropy_weight >= 0:
         raise ValueError(f"entropy_weight must be at least 0, given {entropy_weight}")
@@ -133,6 +170,8 @@ def warp_generator(
         if from_prior:
             shared = params.shared - float(np.log(_INITIAL_SCALE))
             params = Warps(shared, params.by_class, params.flip + _PRIOR_FLIP)
+        if turns:
+            params = dataclasses.replace(params, turn=jnp.zeros(()))
         return params, {"step": jnp.zeros((), jnp.int32)}
 
     def choose(params: Warps, state: ModelState, key: PRNGKeyArray, label: Array) -> _Choice:
@@ -143,13 +182,17 @@ def warp_generator(
         is_used = jnp.array([True, deforms < deformed(step), retones < retoned(step)])
         is_flipped = flips < params.flip_probs[label]
         field = field.reshape(2, _KNOTS, _KNOTS)
-        return _Choice(noise, is_used[np.repeat(range(3), sizes)], is_flipped, field, cast)
+        turning, angle = jax.random.uniform(jax.random.fold_in(key, 0), (2,))
+        is_turned = logit(turning) < (params.turn_logit if turns else -jnp.inf)
+        is_used = is_used[np.repeat(range(3), sizes)]
+        return _Choice(noise, is_used, is_flipped, field, cast, is_turned, 2 * jnp.pi * angle)
 
     choose_each = jax.vmap(choose, (None, None, 0, 0))
 
     def transform(choice: _Choice, log_scales: Float[Array, " D"], image: Image) -> Image:
         amounts = choice.is_used * choice.noise * jnp.exp(log_scales)
         amount = {name: amounts[at] * scale for at, (name, scale) in enumerate(_PRIOR.items())}
+        amount["rotation"] += choice.is_turned * choice.angle
         image = jnp.where(choice.is_flipped, image[:, ::-1], image)
         return _adjust_tone(_deform(image, amount, choice.field), amount, choice.cast)
 
@@ -158,7 +201,10 @@ def warp_generator(
         ranges = jnp.sum(choices.is_used * (jnp.expm1(2 * log_scales) / 2 - log_scales), axis=1)
         flips = flip * jnp.log(2 * flip) + (1 - flip) * jnp.log(2 - 2 * flip)
         shrinkage = jnp.square(_CLASS_RATE * params.by_class[labels]).sum(axis=1)
-        return entropy_weight * (ranges + _FLIP_KL_WEIGHT * flips + shrinkage)
+        total = ranges + _FLIP_KL_WEIGHT * flips + shrinkage
+        if turns:
+            total += _TURN_KL_WEIGHT * _bernoulli_kl(params.turn_logit, _PRIOR_TURN)
+        return entropy_weight * total
 
     def apply(
         params: Warps, state: ModelState, keys: Keys, labels: Labels, real_batch: Batch
@@ -180,7 +226,10 @@ def warp_generator(
         drawn = choices.noise * jnp.exp(jax.lax.stop_gradient(log_scales))
         amounts = jax.scipy.stats.norm.logpdf(drawn, scale=jnp.exp(log_scales))
         flipping = jnp.log(jnp.where(choices.is_flipped, flip, 1 - flip))
-        return jnp.sum(choices.is_used * amounts, axis=1) + flipping
+        total = jnp.sum(choices.is_used * amounts, axis=1) + flipping
+        if turns:
+            total += jax.nn.log_sigmoid(jnp.where(choices.is_turned, 1, -1) * params.turn_logit)
+        return total
 
     return Generator(init, apply, apply_trained, log_prob, needs_images=True)
 
@@ -189,10 +238,15 @@ def learned_ranges(params: Warps, channels: int) -> dict[str, Float[Array, " K"]
     """Each class's probability of a mirror image, and its standard deviation of each amount.
 
     `params` are a `warp_generator`'s. The rotation is in degrees. The rest are per cent: of the
-    image's side for shifts and the elastic field, and of the factor otherwise.
+    image's side for shifts and the elastic field, and of the factor otherwise. With turns, the
+    rotation includes theirs, which alone is 104 degrees, and "turn" is their probability.
     """
     ranges = {"flip": 100 * params.flip_probs}
     for (name, scale), relative in zip(_PRIOR.items(), jnp.exp(params.log_scales).T, strict=True):
         if channels == 3 or name not in _NEEDS_COLOUR:
             ranges[name] = relative * (np.rad2deg(scale) if name == "rotation" else 100 * scale)
+    if params.turn is not None:
+        turned = jnp.full_like(params.flip, jax.nn.sigmoid(params.turn_logit))
+        ranges["rotation"] = jnp.sqrt(jnp.square(ranges["rotation"]) + turned * 180**2 / 3)
+        ranges["turn"] = 100 * turned
     return ranges

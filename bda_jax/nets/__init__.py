@@ -1,6 +1,7 @@
-"""The papers' networks as Flax modules, and wrappers that fit any module to the interfaces."""
+"""Networks as Flax modules, and wrappers that fit any module to the interfaces."""
 
 from bda_jax.nets.adversarial import (
+    FastGenerator,
     OutlineAuthenticator,
     PaperAuthenticator,
     PaperGenerator,
@@ -8,18 +9,21 @@ from bda_jax.nets.adversarial import (
     SmallGenerator,
 )
 from bda_jax.nets.backbones import with_backbone
-from bda_jax.nets.convnets import DropoutCNN, SmallCNN
+from bda_jax.nets.convnets import DropoutCNN, FastCNN, SmallCNN
 from bda_jax.nets.dinov2 import DINOv2
 from bda_jax.nets.pretrained import load_pretrained
 from bda_jax.nets.probe import linear_probe
 from bda_jax.nets.resnets import ResNet18, ResNetpa, WideResNet
 from bda_jax.nets.token_features import token_features
 from bda_jax.nets.tokens import Tokens
+from bda_jax.nets.whitening import WhiteningStem
 from bda_jax.nets.wrappers import as_authenticator, as_classifier, as_generator
 
 __all__ = [
     "DINOv2",
     "DropoutCNN",
+    "FastCNN",
+    "FastGenerator",
     "OutlineAuthenticator",
     "PaperAuthenticator",
     "PaperGenerator",
@@ -29,6 +33,7 @@ __all__ = [
     "SmallCNN",
     "SmallGenerator",
     "Tokens",
+    "WhiteningStem",
     "WideResNet",
     "as_authenticator",
     "as_classifier",

@@ -27,10 +27,15 @@ def _to_pixels(maps: Maps, image_shape: tuple[int, ...]) -> Float[Array, "B H_ou
 
 
 class _ConditionalBatchNorm(nn.Module):
-    """Batch normalisation with a further scale and shift for each class (de Vries et al., 2017)."""
+    """Batch normalisation with a further scale and shift for each class (de Vries et al., 2017).
+
+    Attributes:
+        gain: Times the classes' parameters, which under Adam is how much faster they learn.
+    """
 
     num_classes: int
     dtype: DTypeLike | None = None
+    gain: float = 1.0
 
     @nn.compact
     def __call__(
@@ -40,7 +45,8 @@ class _ConditionalBatchNorm(nn.Module):
         embed = nn.Embed(
             self.num_classes, 2 * inputs.shape[-1], self.dtype, embedding_init=nn.initializers.zeros
         )
-        scale, shift = jnp.split(jnp.expand_dims(embed(labels), range(1, inputs.ndim - 1)), 2, -1)
+        by_class = jnp.expand_dims(self.gain * embed(labels), range(1, inputs.ndim - 1))
+        scale, shift = jnp.split(by_class, 2, -1)
         return normalised * (1 + scale) + shift
 
 
@@ -102,6 +108,35 @@ class SmallGenerator(nn.Module):
             features = nn.relu(norm()(_Dense(size, use_bias=False, dtype=self.dtype)(features)))
         upsample = partial(Conv, size=5, upsample=True, dtype=self.dtype)
         maps = nn.relu(norm()(upsample(self.width, use_bias=False)(features.reshape(-1, *shape))))
+        return _to_pixels(upsample(self.image_shape[2])(maps), self.image_shape)
+
+
+class FastGenerator(nn.Module):
+    """A generator for a CPU that learns a hundred classes, which `SmallGenerator` does not.
+
+    A dense layer to maps at an eighth of the image's sides, and three upsampling 3x3 convolutions.
+    Every hidden layer has class-conditional batch normalisation. With a larger embedding or gain,
+    a class's samples share one layout.
+    """
+
+    num_classes: int
+    image_shape: tuple[int, int, int]
+    width: int = 16
+    dtype: DTypeLike | None = None
+
+    @nn.compact
+    def __call__(self, noise: Float[Array, "B D"], labels: Labels, train: bool = False) -> Images:
+        def activate(maps: Array) -> Array:
+            norm = _ConditionalBatchNorm(self.num_classes, self.dtype, gain=2.0)
+            return nn.relu(norm(maps, labels, train))
+
+        embed = nn.Embed(self.num_classes, 64, embedding_init=nn.initializers.normal(0.3))
+        shape = *(math.ceil(side / 8) for side in self.image_shape[:2]), 4 * self.width
+        dense = _Dense(math.prod(shape), use_bias=False, dtype=self.dtype)
+        maps = activate(dense(jnp.concatenate([noise, embed(labels)], axis=1)).reshape(-1, *shape))
+        upsample = partial(Conv, size=3, upsample=True, dtype=self.dtype)
+        for width in 2 * self.width, self.width:
+            maps = activate(upsample(width, use_bias=False)(maps))
         return _to_pixels(upsample(self.image_shape[2])(maps), self.image_shape)
 
 

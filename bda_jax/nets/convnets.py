@@ -1,12 +1,61 @@
 """Classifiers without residual connections."""
 
 import flax.linen as nn
+import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from bda_jax.interfaces import Images
-from bda_jax.nets.convolution import Conv
+from bda_jax.nets.convolution import Conv, Filters
+from bda_jax.nets.pooling import max_pool
 from bda_jax.nets.resnets import normalised_layers
+from bda_jax.nets.whitening import WhiteningStem
+
+_FAST_LAYERS = (1, True), (2, True), (2, False), (4, True), (4, False), (8, False)
+"""Each convolution's maps, in multiples of the width, and whether a max-pool follows it."""
+_FEATURE_SCALE = 0.25
+"""Maxima of normalised maps are large, and would make the logits and their steps too large."""
+
+
+def _near_identity(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) -> Filters:
+    """The first filters each pass one input map on, and any others are small and random."""
+    filters = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")(key, shape, dtype)
+    passed = min(shape[2:])
+    identity = (
+        jnp.zeros_like(filters[..., :passed]).at[1, 1, :passed].set(jnp.eye(passed, dtype=dtype))
+    )
+    return jnp.concatenate([identity, filters[..., passed:]], axis=-1)
+
+
+class FastCNN(nn.Module):
+    """A network for the fewest errors a second, after Jordan (2024). Train it with `muon`.
+
+    A `WhiteningStem`; six 3x3 convolutions that start near the identity, three of them pooled, each
+    with batch normalisation and GELU; then each map's maximum, and a linear layer. Pooling comes
+    earlier than in Jordan's network, which halves the work.
+
+    Attributes:
+        width: The first convolution's maps. The last has eight times as many.
+    """
+
+    num_classes: int
+    width: int = 32
+    dtype: DTypeLike | None = None
+
+    @nn.compact
+    def __call__(self, images: Images, train: bool = False) -> Float[Array, "B K"]:
+        maps = WhiteningStem(dtype=self.dtype)(images)
+        for multiple, is_pooled in _FAST_LAYERS:
+            maps = Conv(
+                multiple * self.width,
+                3,
+                use_bias=False,
+                kernel_init=_near_identity,
+                dtype=self.dtype,
+            )(maps)
+            norm = nn.BatchNorm(not train, momentum=0.8, use_scale=False, dtype=self.dtype)
+            maps = nn.gelu(norm(max_pool(maps) if is_pooled else maps))
+        return nn.Dense(self.num_classes)(_FEATURE_SCALE * maps.max(axis=(1, 2)))
 
 
 class SmallCNN(nn.Module):

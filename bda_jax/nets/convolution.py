@@ -12,6 +12,7 @@ from flax.linen.dtypes import promote_dtype
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from bda_jax.nets.narrow_convolution import narrow_convolution
 from bda_jax.nets.winograd import TILE, winograd_convolution
 
 Maps: TypeAlias = Float[Array, "B H W C"]
@@ -88,6 +89,9 @@ def _fastest_on_cpu(maps: Maps, filters: Filters, stride: int) -> Callable[..., 
     is_wide = min(channels, outputs) >= 16 and maps.dtype.itemsize >= 4
     # Its tiles take several times the maps' memory, which rules it out for large ones.
     is_moderate = min(maps.shape[1:3]) >= TILE and max(maps.shape[1:3]) <= 64
+    is_narrow = 8 <= channels <= 32 and 8 <= outputs <= 32 and maps.dtype.itemsize >= 4
+    if (height, width, stride) == (3, 3, 1) and is_narrow and output_pixels > 400:
+        return narrow_convolution
     if (height, width, stride) == (3, 3, 1) and is_wide and is_moderate:
         return winograd_convolution
     if output_pixels <= 16 or few_taps or (stride > 1 and output_pixels <= 64):

@@ -1,5 +1,8 @@
 """3x3 convolutions by the minimal filtering algorithm F(4x4, 3x3) (Lavin and Gray, 2016)."""
 
+from functools import partial
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -8,6 +11,8 @@ TILE = 4
 _SPAN = TILE + 2
 # With infinity, these six points round less than the usual 0, 1, -1, 2, -2.
 _POINTS = (0, 1, -1, 0.5, -2)
+_TILES_AT_ONCE = 128
+"""Enough for efficient products, and few enough that their transforms stay in the cache."""
 
 
 def _evaluation(terms: int) -> Float[np.ndarray, "6 terms"]:
@@ -31,6 +36,22 @@ def winograd_convolution(
     """
     assert stride == 1
     count, height, width, channels = maps.shape
+    weights = _transform(_evaluation(3), filters).reshape(_SPAN**2, channels, -1)
+    at_once = max(_TILES_AT_ONCE // (-(-height // TILE) * -(-width // TILE)), 1)
+    if jax.export.is_symbolic_dim(count) or count < 2 * at_once:
+        return _convolve_tiles(weights, maps)
+    parts = -(-count // at_once)
+    padded = jnp.pad(maps, ((0, -count % parts), (0, 0), (0, 0), (0, 0)))
+    outputs = jax.lax.map(
+        partial(_convolve_tiles, weights), padded.reshape(parts, -1, *maps.shape[1:])
+    )
+    return outputs.reshape(-1, *outputs.shape[2:])[:count]
+
+
+def _convolve_tiles(
+    weights: Float[Array, "36 C C_out"], maps: Float[Array, "B H W C"]
+) -> Float[Array, "B H W C_out"]:
+    count, height, width, channels = maps.shape
     rows, columns = -(-height // TILE), -(-width // TILE)
     below, beside = (rows + 1) * TILE - height - 1, (columns + 1) * TILE - width - 1
     cells = jnp.pad(maps, ((0, 0), (1, below), (1, beside), (0, 0)))
@@ -41,7 +62,6 @@ def winograd_convolution(
     tiles = jnp.concatenate([tiles[..., :-1, :], tiles[:, :2, ..., 1:, :]], axis=1)
 
     inputs = _transform(np.linalg.inv(_evaluation(_SPAN)).T, tiles).reshape(_SPAN**2, -1, channels)
-    weights = _transform(_evaluation(3), filters).reshape(_SPAN**2, channels, -1)
     outputs = _transform(_evaluation(TILE).T, inputs @ weights)
     outputs = outputs.reshape(TILE, TILE, count, rows, columns, -1).transpose(2, 3, 0, 4, 1, 5)
     return outputs.reshape(count, rows * TILE, columns * TILE, -1)[:, :height, :width]

@@ -87,7 +87,7 @@ def as_classifier(
     """
 
     def init(key: PRNGKeyArray, images: _Inputs) -> tuple[Params, ModelState]:
-        return _init(module, key, images[:1])
+        return _init(module, key, images)
 
     def apply(
         params: Params, state: ModelState, keys: Keys, images: _Inputs, mask: Mask, train: bool

@@ -30,10 +30,11 @@ class Task:
 
     Attributes:
         class_counts: The number of training images in each class.
-        schedule_steps: The length of schedules: the `steps` that the run began with.
+        schedule_steps: The length of schedules: the run's `steps`, which an extension raises.
         dtype: What networks compute in. Their parameters are float32.
         axis_name: The `pmap` axis, for the algorithm and for batch statistics.
         num_unlabelled: The number of unlabelled images, which `class_counts` leaves out.
+        first_steps: The `steps` that the run began with, if they differ.
     """
 
     image_shape: tuple[int, int, int]
@@ -42,6 +43,11 @@ class Task:
     dtype: DTypeLike
     axis_name: str | None
     num_unlabelled: int = 0
+    first_steps: int | None = None
+
+    def opening_steps(self, fraction: float) -> int:
+        """The length of a warm-up or a ramp, which an extension does not stretch."""
+        return round(fraction * (self.first_steps or self.schedule_steps))
 
     @property
     def num_classes(self) -> int:
@@ -101,7 +107,9 @@ class Config:
         "auto", "What networks compute in; auto is bfloat16 on accelerators and float32 on CPUs."
     )
     learning_rate: float = setting(1.0, "The classifier's rate, at its peak.", 0)
-    schedule: Literal["constant", "cosine"] = setting("constant", "How that rate changes.")
+    schedule: Literal["constant", "cosine", "linear"] = setting(
+        "constant", "How that rate changes. The last two end at zero."
+    )
     warmup_fraction: float = setting(0.0, "The fraction of steps over which rates rise.", 0, 1)
     label_smoothing: float = setting(0.0, "The fraction of each target made uniform.", 0, 1)
     mixed_share: float = setting(
@@ -166,10 +174,14 @@ class Config:
 
     def rate(self, peak: float, task: Task) -> optax.ScalarOrSchedule:
         """`peak` under this config's schedule."""
-        warmup = round(self.warmup_fraction * task.schedule_steps)
+        warmup = task.opening_steps(self.warmup_fraction)
         if self.schedule == "constant":
             return optax.linear_schedule(0, peak, warmup) if warmup else peak
-        decay = optax.cosine_decay_schedule(peak, max(task.schedule_steps - warmup, 1))
+        length = max(task.schedule_steps - warmup, 1)
+        decay = {
+            "cosine": optax.cosine_decay_schedule(peak, length),
+            "linear": optax.linear_schedule(peak, 0, length),
+        }[self.schedule]
         rise = optax.linear_schedule(0, peak, warmup)
         return optax.join_schedules([rise, decay], [warmup]) if warmup else decay
 
@@ -190,7 +202,7 @@ class Config:
         raise NotImplementedError
 
     def make_augmentation(self, task: Task) -> Augmentation | LabelAugmentation | None:
-        """A fixed transformation of each batch, for a method without a generator."""
+        """A fixed transformation of each batch's real images."""
         return None
 
     def describe_generator(self, params: Any, task: Task) -> dict[str, list[float]]:

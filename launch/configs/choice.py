@@ -18,11 +18,16 @@ PREFIX = "config."
 
 
 class Choice(NamedTuple):
-    """A config with its name and, if it is a user's own, the file that made it."""
+    """A config with its name and, if it is a user's own, the file that made it.
+
+    Attributes:
+        original_file: What `file` is a copy of, if it is a workdir's.
+    """
 
     name: str
     config: Config
     file: Path | None = None
+    original_file: Path | None = None
 
     def code(self) -> str:
         """The user's file without its comments and layout; empty for a named config."""
@@ -62,8 +67,8 @@ def restore(name: str, settings: dict[str, Any], copy: Path, original: str | Non
     kind = type(named(name) if original is None else _from_file(copy, Path(original).parent))
     if unknown := settings.keys() - {field.name for field in dataclasses.fields(kind)}:
         raise UserError(f"The run has the setting {min(unknown)}, which this version lacks.")
-    values: Any = {key: tuple(v) if isinstance(v, list) else v for key, v in settings.items()}
-    return Choice(name, kind(**values), None if original is None else copy)
+    config = kind(**settings)
+    return Choice(name, config) if original is None else Choice(name, config, copy, Path(original))
 
 
 class _IntegerList(flags.ArgumentParser):

@@ -10,8 +10,9 @@ import jax
 import optax
 from jaxtyping import Array
 
-from bda_jax import Algorithm, Classifier, algorithms, gp, kernels, nets
+from bda_jax import Algorithm, Classifier, algorithms, gp, kernels, nets, optimizers
 from launch.configs.base import Config, Task, setting
+from launch.runtime.console import UserError
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,15 +27,21 @@ class NetworkConfig(Config):
         "small_resnet18",
         "small_resnetpa",
         "small",
-    ] = setting("resnet18", "The network.")
+        "fast",
+        "auto",
+    ] = setting("resnet18", "The network; auto is fast for colour images, and small for others.")
     stem: Literal["imagenet", "cifar"] = setting(
         "imagenet", "ResNet18's first layer: 7x7 with stride 2 and a pool, or 3x3."
     )
+    width_multiplier: float = setting(1.0, "Times the maps in each layer of fast.", 0)
     wide_depth: int = setting(28, "wide_resnet's depth: 10, 16, 22, 28 and so on.", 10)
     widen_factor: int = setting(2, "wide_resnet's width, in multiples of 16 maps.", 1)
-    optimizer: Literal["adadelta", "adam", "adamw", "nesterov"] = setting(
-        "adadelta", "The classifier's optimiser. Set learning_rate with it."
+    optimizer: Literal["adadelta", "adam", "adamw", "nesterov", "muon", "auto"] = setting(
+        "adadelta",
+        "The classifier's optimiser; set learning_rate with it. muon is Muon for filters and Adam "
+        "for the rest, and auto is muon for the fast network and adam for others.",
     )
+    muon_rate: float = setting(0.1, "Muon's peak rate. learning_rate is that of its Adam.", 0)
     nesterov_momentum: float = setting(0.9, "That of nesterov, which is SGD.", 0, 1)
     adamw_decay: float = setting(0.05, "adamw's decoupled weight decay, of the kernels only.", 0)
     weight_averaging: float = setting(
@@ -43,6 +50,11 @@ class NetworkConfig(Config):
     l2: float = setting(1e-4, "Times the kernels' sum of squares, added to the mean loss.", 0)
     dropout_samples: int = setting(0, "Keep dropout on at test time, for this many samples.", 0)
     calibrate: bool = setting(False, "Fit a temperature on the validation images after training.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.classifier in ("fast", "auto") and self.stem != "imagenet":
+            raise UserError("config.stem is a ResNet18's: add --config.classifier=resnet18.")
 
     def make_network(self, task: Task, num_outputs: int) -> nn.Module:
         """A Flax module from images to `num_outputs` logits."""
@@ -56,7 +68,11 @@ class NetworkConfig(Config):
             "small_resnet18": partial(nets.ResNet18, stem=self.stem, width=16),
             "small_resnetpa": partial(nets.ResNetpa, width=32, num_blocks=4),
             "small": nets.SmallCNN,
+            "fast": partial(
+                nets.FastCNN, width=max(round(self.width_multiplier * nets.FastCNN.width), 1)
+            ),
         }
+        networks["auto"] = networks["fast" if task.image_shape[2] == 3 else "small"]
         return networks[self.classifier](num_outputs, dtype=task.dtype)
 
     def make_classifier(self, task: Task, num_outputs: int) -> Classifier:
@@ -68,11 +84,17 @@ class NetworkConfig(Config):
             axis_name=self.statistics_axis(task),
         )
 
+    def _is_fast(self, task: Task) -> bool:
+        """Asked of `make_network`, which a user's config may replace."""
+        return isinstance(self.make_network(task, task.num_classes), nets.FastCNN)
+
     def make_optimizer(self, task: Task) -> optax.GradientTransformation:
         """The one that `optimizer` names, at `learning_rate` under `schedule`."""
         rate = self.rate(self.learning_rate, task)
         if self.optimizer == "adadelta":
             return optax.adadelta(rate, rho=0.95, eps=1e-8)
+        if self.optimizer == "muon" or (self.optimizer == "auto" and self._is_fast(task)):
+            return optimizers.muon(self.rate(self.muon_rate, task), rate)
         if self.optimizer == "nesterov":
             return optax.sgd(rate, self.nesterov_momentum, nesterov=True)
         if self.optimizer == "adamw":

@@ -3,11 +3,14 @@
 import dataclasses
 from typing import Any, Literal
 
-from bda_jax import augmentations
+from bda_jax import Algorithm, algorithms, augmentations
 from bda_jax.augmentations import Augmentation
-from launch.configs.base import Task, setting
+from launch.configs.base import Config, Task, setting
 from launch.configs.classifiers import NetworkConfig
 from launch.runtime.console import UserError
+
+_FLIP_HELP = "Mirror half of the real images; auto does so for colour images."
+_SHIFT_HELP = "Crop real images after padding them by this fraction of their side."
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,13 +38,12 @@ class PmdaConfig(NetworkConfig):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class StandardConfig(NetworkConfig):
-    """Crops of the padded images, and their mirror images."""
+class Cropping(Config):
+    """The fields of a method that crops and mirrors its real images. By default it does neither."""
 
-    flip: Literal["auto", True, False] = setting(
-        "auto", "Mirror half of the images; auto does so for colour images."
-    )
-    max_shift: float = setting(0.125, "The padding, as a fraction of the image's side.", 0, 1)
+    flip: Literal["auto", True, False] = setting(False, _FLIP_HELP)
+    max_shift: float = setting(0.0, _SHIFT_HELP, 0, 1)
+    flip_averaging: bool = setting(False, "If training mirrors images, predict from both views.")
 
     def _flips(self, task: Task) -> bool:
         return task.image_shape[2] == 3 if self.flip == "auto" else bool(self.flip)
@@ -49,9 +51,24 @@ class StandardConfig(NetworkConfig):
     def used_values(self, task: Task) -> dict[str, Any]:
         return super().used_values(task) | {"flip": self._flips(task)}
 
-    def make_augmentation(self, task: Task) -> Augmentation:
+    def make_augmentation(self, task: Task) -> Augmentation | None:
         """Shifts of up to `max_shift`, and flips."""
+        if not (self._flips(task) or self.max_shift):
+            return None
         return augmentations.standard(flip=self._flips(task), max_shift=self.max_shift)
+
+    def wrap_algorithm(self, algorithm: Algorithm, task: Task) -> Algorithm:
+        algorithm = super().wrap_algorithm(algorithm, task)
+        is_averaged = self.flip_averaging and self._flips(task)
+        return algorithms.with_flip_averaging(algorithm) if is_averaged else algorithm
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StandardConfig(Cropping, NetworkConfig):
+    """Crops of the padded images, and their mirror images."""
+
+    flip: Literal["auto", True, False] = setting("auto", _FLIP_HELP)
+    max_shift: float = setting(0.125, _SHIFT_HELP, 0, 1)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

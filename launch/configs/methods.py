@@ -8,16 +8,29 @@ from typing import Any, Literal
 import flax.linen as nn
 import numpy as np
 import optax
+from jaxtyping import Array, Float
 
-from bda_jax import Algorithm, Authenticator, Generator, algorithms, augmentations, nets, warps
-from launch.configs.base import Config, Task, decaying, setting
+from bda_jax import (
+    Algorithm,
+    Authenticator,
+    Generator,
+    TrainState,
+    algorithms,
+    augmentations,
+    nets,
+    warps,
+)
+from launch.configs.base import Task, decaying, setting
 from launch.configs.classifiers import GPConfig, NetworkConfig
+from launch.configs.fixed import Cropping
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Generative(Config):
-    generator: Literal["paper", "conditional", "small"] = setting(
-        "paper", "The generator: conditional is the paper's with class-conditional normalisation."
+class _Generative(Cropping):
+    generator: Literal["paper", "conditional", "small", "fast"] = setting(
+        "paper",
+        "The generator: conditional is the paper's with class-conditional normalisation, and fast "
+        "a small one with it.",
     )
     generator_rate: float = setting(2e-4, "The generator's Adam rate, at its peak.", 0)
     synthetic_ratio: int = setting(1, "Samples per real image: 1, 4, 9 give 2x, 5x, 10x.", 1)
@@ -29,6 +42,7 @@ class _Generative(Config):
             "paper": nets.PaperGenerator,
             "conditional": partial(nets.PaperGenerator, conditional=True),
             "small": nets.SmallGenerator,
+            "fast": nets.FastGenerator,
         }
         module = networks[self.generator](task.num_classes, task.image_shape, dtype=task.dtype)
         return nets.as_generator(module, task.num_classes, axis_name=self.statistics_axis(task))
@@ -55,7 +69,7 @@ class AcganConfig(_Generative, NetworkConfig):
             generator_optimizer=self._generator_optimizer(task),
             synthetic_ratio=self.synthetic_ratio,
             class_frequencies=self._class_frequencies(task),
-            augmentation=self._mixed(None, task),
+            augmentation=self._mixed(self.make_augmentation(task), task),
             label_smoothing=self.label_smoothing,
             axis_name=task.axis_name,
         )
@@ -63,11 +77,16 @@ class AcganConfig(_Generative, NetworkConfig):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Gmcem(_Generative):
-    generator: Literal["paper", "conditional", "small", "warp"] = setting(  # type: ignore[assignment]
+    generator: Literal["paper", "conditional", "small", "fast", "warp"] = setting(  # type: ignore[assignment]
         "paper", "The generator: a network on noise, or learned warps of real images."
     )
     entropy_weight: float = setting(0.4, "How strongly the warps' ranges are widened.", 0)
     warps_from_prior: bool = setting(False, "Start the warps at their prior, not at half of it.")
+    learn_turns: bool = setting(False, "Let the warps learn to turn a class by any angle.")
+    held_out_fraction: float = setting(
+        0.0, "The real images that only judge the warps: the authenticator never learns them.", 0, 1
+    )
+    images_per_sample: int = setting(1, "Draw one sample for this many real images.", 1)
     sample_shift: float = setting(0.0, "Shift samples by up to this fraction of their side.", 0, 1)
     authenticator: Literal["paper", "projection", "small", "outline"] = setting(
         "paper", "The authenticator: projection is the paper's with the label; outline suits warps."
@@ -86,10 +105,16 @@ class _Gmcem(_Generative):
     )
     real_statistics: bool = setting(False, "Take batch statistics from real images only.")
 
+    @property
+    def _samples_per_image(self) -> float:
+        """M / N. `images_per_sample` thins the samples at the paper's 2x only."""
+        return self.synthetic_ratio if self.synthetic_ratio > 1 else 1 / self.images_per_sample
+
     def used_values(self, task: Task) -> dict[str, Any]:
-        pooled_weight = self.synthetic_ratio / (1 + self.synthetic_ratio)
+        pooled_weight = self._samples_per_image / (1 + self._samples_per_image)
         used = {
             "synthetic_weight": pooled_weight if self.pooled else self.synthetic_weight,
+            "synthetic_ratio": self._samples_per_image,
             "penalty_weight": max(self.penalty_weight, 1 / max(self._epochs(task), 1)),
         }
         if self.generator == "warp":
@@ -106,6 +131,7 @@ class _Gmcem(_Generative):
             deformed_share=decaying(self.used_values(task)["deformed_share"], task),
             retoned_share=decaying(0.5, task),
             from_prior=self.warps_from_prior,
+            turns=self.learn_turns,
         )
 
     def describe_generator(self, params: Any, task: Task) -> dict[str, list[float]]:
@@ -131,11 +157,13 @@ class _Gmcem(_Generative):
     def make_algorithm(self, task: Task) -> Algorithm:
         """GMCEM, from the classifier, optimiser, generator and authenticator of the other hooks."""
         used = self.used_values(task)
-        weight, ramp_steps = used["synthetic_weight"], round(self.ramp * task.schedule_steps)
+        weight, ramp_steps = used["synthetic_weight"], task.opening_steps(self.ramp)
         rate = self.rate(self.authenticator_rate, task)
         shifts = augmentations.standard(flip=False, max_shift=self.sample_shift)
+        real_augmentation = self.make_augmentation(task)
         # The classifier learns nothing from its own label for an image that it sees unchanged.
-        augments_real = task.num_unlabelled and self.generator != "warp"
+        if task.num_unlabelled and self.generator != "warp":
+            real_augmentation = augmentations.trivial(flip=self._flips(task), max_shift=0.07)
         uses_sgd = self.authenticator_optimizer == "sgd"
         return algorithms.gmcem(
             self.make_classifier(task, task.num_classes),
@@ -146,20 +174,31 @@ class _Gmcem(_Generative):
             classifier_optimizer=self.make_optimizer(task),
             generator_optimizer=self._generator_optimizer(task),
             authenticator_optimizer=optax.sgd(rate) if uses_sgd else optax.adam(rate, b1=0.5),
-            synthetic_ratio=self.synthetic_ratio,
+            synthetic_ratio=used["synthetic_ratio"],
             synthetic_weight=optax.linear_schedule(0, weight, ramp_steps) if ramp_steps else weight,
             penalty_weight=used["penalty_weight"],
             authenticity_weight=self.authenticity_weight,
+            held_out_fraction=self.held_out_fraction,
             augmentation=shifts if self.sample_shift else None,
-            real_augmentation=augmentations.trivial(flip=False, max_shift=0.07)
-            if augments_real
-            else None,
+            real_augmentation=real_augmentation,
             mixed_share=decaying(used["mixed_share"], task),
             label_smoothing=self.label_smoothing,
             real_statistics=self.real_statistics,
             class_frequencies=self._class_frequencies(task),
             axis_name=task.axis_name,
         )
+
+    def wrap_algorithm(self, algorithm: Algorithm, task: Task) -> Algorithm:
+        algorithm = super().wrap_algorithm(algorithm, task)
+        if self.generator != "warp" or not self.flip_averaging or self._flips(task):
+            return algorithm
+        return algorithms.with_flip_averaging(algorithm, _learned_flip_probs)
+
+
+def _learned_flip_probs(state: TrainState) -> Float[Array, " K"] | float:
+    """A user's `make_generator` may give something other than warps, which mirrors nothing."""
+    params = state.generator and state.generator.params
+    return params.flip_probs if isinstance(params, warps.Warps) else 0.0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

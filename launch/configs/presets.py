@@ -40,7 +40,18 @@ _METHODS: dict[str, type[Config]] = {
     "tick_grid": GridConfig,
     "gmcem_tick": GmcemGPConfig,
 }
-NAMES = tuple(f"{preset}_{method}" for preset in SOURCES for method in _METHODS)
+_GENERATIVE = GmcemConfig, GmcemGPConfig, AcganConfig
+PAPER = "_paper"
+"""Ends the name of a large preset's network config with the paper's network and training."""
+
+
+def _names(preset: str) -> list[str]:
+    networks = [method for method, kind in _METHODS.items() if issubclass(kind, NetworkConfig)]
+    papers = [method + PAPER for method in networks if preset != "small"]
+    return [f"{preset}_{method}" for method in [*_METHODS, *papers]]
+
+
+NAMES = tuple(name for preset in SOURCES for name in _names(preset))
 
 # What the rows share. A row lists only what differs from its class's defaults.
 _CNN: Settings = dict(classifier="dropout_cnn", optimizer="adam", learning_rate=1e-3, l2=0.0)
@@ -53,8 +64,9 @@ _WARPS: Settings = _ADAM_AUTHENTICATOR | dict(
     synthetic_weight=1.0,
     mixed_share=0.75,
 )
+_TURNING_WARPS = _WARPS | dict(learn_turns=True, held_out_fraction=0.5, authenticity_weight=0.6)
 # With N fixed, a GP's KL term outweighs the augmented likelihood.
-_GP_WARPS: Settings = _WARPS | dict(penalty_weight=0.02, mixed_share=0.0)
+_GP_WARPS: Settings = _TURNING_WARPS | dict(penalty_weight=0.02, mixed_share=0.0)
 # The paper's generator collapses on CIFAR. The ramp lets it learn its classes from a classifier
 # that has seen little but real images.
 _CONDITIONAL: Settings = dict(
@@ -93,7 +105,7 @@ def _small_table() -> dict[str, Settings]:
         "standard": network | dict(max_shift=0.07),
         "trivial": network | dict(max_shift=0.07),
         "gmcem": _SMALL_NETWORK | _SMALL_GMCEM | dict(real_statistics=True, sample_shift=0.1),
-        "gmcem_warp": network | _WARPS | dict(uniform_labels=False),
+        "gmcem_warp": network | _TURNING_WARPS | dict(uniform_labels=False),
         "acgan": _SMALL_NETWORK | _SMALL_GENERATOR,
         "cnn": _SMALL | _CNN | dict(steps=1000),
         "convgp": gp | dict(kernel="weighted"),
@@ -117,7 +129,7 @@ def _paper_table(epoch: int) -> dict[str, Settings]:
         "trivial": network,
         "gmcem": network,
         "gmcem_conditional": network | _CONDITIONAL,
-        "gmcem_warp": network | _WARPS,
+        "gmcem_warp": network | _TURNING_WARPS,
         "acgan": network,
         "cnn": slides | _CNN,
         "convgp": gp | dict(kernel="weighted"),
@@ -128,6 +140,54 @@ def _paper_table(epoch: int) -> dict[str, Settings]:
     }
 
 
+_FAST: Settings = dict(
+    classifier="fast",
+    optimizer="muon",
+    muon_rate=0.08,
+    learning_rate=0.015,
+    schedule="linear",
+    label_smoothing=0.2,
+    l2=0.0,
+    calibrate=True,
+)
+_CROPS: Settings = dict(flip="auto", max_shift=0.08, flip_averaging=True)
+_FAST_GENERATOR: Settings = dict(generator="fast", generator_rate=2e-3, uniform_labels=False)
+_FAST_GMCEM = _SMALL_GMCEM | _FAST_GENERATOR
+_FAST_GMCEM |= dict(
+    authenticity_weight=3.0, images_per_sample=4, synthetic_weight=0.1, real_statistics=True
+)
+
+
+def _fast_table(**size: Any) -> dict[str, Settings]:
+    """Every method sees as many real images."""
+    network = _FAST | size
+    return {
+        "plain": network,
+        "pmda": network | dict(fresh=True),
+        "standard": network | _CROPS,
+        "trivial": network | _CROPS,
+        "gmcem": network | _CROPS | _FAST_GMCEM,
+        "gmcem_warp": network | _TURNING_WARPS | dict(uniform_labels=False, flip_averaging=True),
+        "acgan": network | _CROPS | _FAST_GENERATOR,
+    }
+
+
+def _small_fast_table() -> dict[str, Settings]:
+    """On grey images the fast network gains little for three times the time, so `auto` chooses."""
+    auto: Settings = dict(classifier="auto", optimizer="auto", width_multiplier=0.75)
+    table = {m: row | auto for m, row in _small_table().items() if row.get("classifier") == "small"}
+    for method in "standard", "trivial", "gmcem_warp":
+        table[method]["flip_averaging"] = True
+    return table
+
+
+_FAST_TABLES = {
+    "small": _small_fast_table(),
+    "mnist": _fast_table(steps=1500, batch_size=200),
+    "fashion": _fast_table(steps=5000, batch_size=200),
+    "cifar10": _fast_table(steps=5000, batch_size=200),
+    "cifar100": _fast_table(steps=5000, batch_size=200),
+}
 _TABLES = {
     "small": _small_table(),
     "mnist": _paper_table(epoch=600),
@@ -196,12 +256,15 @@ _GRID_TABLE: dict[str, tuple[Settings, Settings]] = {
 
 def listing() -> str:
     """Every name, a preset to a line."""
-    lines = [[f"{preset}_{method}" for method in _METHODS] for preset in SOURCES]
-    return "\n".join("  " + " ".join(line) for line in [*lines, [*PRETRAINED]])
+    return "\n".join("  " + " ".join(line) for line in [*map(_names, SOURCES), [*PRETRAINED]])
 
 
 def named(name: str, **overrides: Any) -> Config:
-    """The config called `name`, with `overrides`. Other defaults follow `depth` and `generator`."""
+    """The config called `name`, with `overrides`.
+
+    Other defaults follow `depth`, `generator` and `classifier`: a network other than `fast` brings
+    the optimiser and length that suit it, which in a large preset are the paper's.
+    """
     if name in PRETRAINED:
         kind, settings = PRETRAINED[name]
         return kind(**settings | overrides)
@@ -210,14 +273,16 @@ def named(name: str, **overrides: Any) -> Config:
             f"Unknown config {name!r}.{suggestion(name, [*NAMES, *PRETRAINED])} "
             f"Give a .py file, or one of:\n{listing()}"
         )
-    preset, method = name.split("_", 1)
-    kind, table = _METHODS[method], _TABLES[preset]
+    preset, method = name.removesuffix(PAPER).split("_", 1)
+    kind, is_fast = _METHODS[method], method in _FAST_TABLES[preset] and not name.endswith(PAPER)
+    is_fast &= overrides.get("classifier", "fast") in ("fast", "auto")
+    table = _FAST_TABLES[preset] if is_fast else _TABLES[preset]
     if kind is GridConfig:
         settings = _GRID_TABLE[preset][overrides.get("depth", 1) != 1]
         return kind(**settings | Settings(data=SOURCES[preset]) | overrides)
     if method == "gmcem_warp":
         method, overrides = "gmcem", {"generator": "warp"} | overrides
-    if first_release_overrides(name):
+    if preset.startswith("cifar") and issubclass(kind, _GENERATIVE) and not is_fast:
         overrides = {"generator": "conditional"} | overrides
     # GMCEM has a row for each generator that needs settings of its own.
     settings = table.get(f"{method}_{overrides.get('generator')}", table[method])
@@ -227,10 +292,3 @@ def named(name: str, **overrides: Any) -> Config:
     elif preset == "small" and warm:
         settings = settings | dict(num_inducing=(384,))
     return kind(**settings | Settings(data=SOURCES[preset]) | overrides)
-
-
-def first_release_overrides(name: str) -> Settings:
-    """What makes `name` the config that it was in the first release, whose workdirs resume so."""
-    preset, _, method = name.partition("_")
-    has_changed = preset.startswith("cifar") and method in ("gmcem", "gmcem_tick", "acgan")
-    return {"generator": "paper"} if has_changed else {}

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from matplotlib.figure import Figure
 
 from launch.configs import Config
+from launch.configs.presets import NAMES, PAPER
 from launch.experiments.sweep import Entry, Results, Settings
 from launch.workdir.folder import Workdir
 
@@ -19,7 +20,8 @@ class Scale(NamedTuple):
     def entry(self, label: str, method: str, *, cpu: Settings, **settings: object) -> Entry:
         """A run of `method` with `settings`, and at the CPU's size with `cpu` too."""
         if self.size == "paper":
-            return Entry(f"{self.dataset}_{method}", settings, label)
+            name = f"{self.dataset}_{method}"
+            return Entry(name + PAPER if name + PAPER in NAMES else name, settings, label)
         return Entry(f"small_{method}", settings | cpu, label)
 
 

@@ -18,6 +18,7 @@ from launch.data import unlabelled
 from launch.runtime import command
 from launch.runtime.console import UserError, notice
 from launch.training import run as training
+from launch.workdir import migrations
 from launch.workdir.folder import Workdir
 
 Settings = dict[str, Any]
@@ -45,8 +46,11 @@ class Entry:
         if self.starts_from:
             settings["warm_start"] = str(_path(folder, self.starts_from, seed))
         # A new seed follows the row's other seeds, so that a row never mixes two configs.
-        is_old = any(Workdir(run).is_from_first_release() for run in path.parent.glob("seed-*"))
-        return training.choose(self.name, settings, as_first_released=is_old), Workdir(path)
+        for run in sorted(path.parent.glob("seed-*")):
+            if begun := Workdir(run).begun():
+                settings = migrations.as_begun(self.name, settings, begun)
+                break
+        return training.choose(self.name, settings), Workdir(path)
 
 
 def _path(folder: Path, label: str, seed: int) -> Path:
@@ -89,10 +93,10 @@ def _result(entry: Entry, offset: int, folder: Path) -> dict[str, Any]:
         data = unlabelled.added(training.load_data(chosen, workdir), chosen.config).description
         chosen = chosen._replace(config=chosen.config.for_training_set(data.num_images))
         steps, record = chosen.config.steps, workdir.admit(chosen, data)
-        # An extended run keeps its first schedules, so it is not the run that its row would claim.
-        if record.schedule_steps != steps:
+        # An extended run began on other schedules, so it is not the run that its row would claim.
+        if (first_steps := record.first_steps or record.schedule_steps) != steps:
             raise UserError(
-                f"{workdir.path} holds another run: steps was {record.schedule_steps}, and is now "
+                f"{workdir.path} holds another run: steps was {first_steps}, and is now "
                 f"{steps}. Choose a new workdir."
             )
         # Training writes a damaged result again, and a report that a kill left out.

@@ -103,7 +103,9 @@ class CompiledSteps:
 class Model:
     """The compiled functions of one run. It holds no training state."""
 
-    def __init__(self, config: Config, data: Description, schedule_steps: int) -> None:
+    def __init__(
+        self, config: Config, data: Description, schedule_steps: int, first_steps: int | None = None
+    ) -> None:
         self.config, self.data = config, data
         self.task = Task(
             image_shape=data.image_shape,
@@ -112,6 +114,7 @@ class Model:
             dtype=devices.compute_dtype(config.precision),
             axis_name=devices.AXIS,
             num_unlabelled=data.num_unlabelled,
+            first_steps=first_steps,
         )
         try:
             self.algorithm = config.wrap_algorithm(config.make_algorithm(self.task), self.task)

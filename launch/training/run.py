@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from bda_jax import TrainState, gp
-from launch.configs import GPConfig, choice, presets
+from launch.configs import GPConfig, choice
 from launch.configs.choice import Choice
 from launch.data import first_release, sources, splits, unlabelled
 from launch.data.splits import Dataset
@@ -26,10 +26,12 @@ from launch.workdir.record import Record
 _SOURCES = "data", "unlabelled"
 
 
-def choose(name: str, overrides: dict[str, Any], as_first_released: bool = False) -> Choice:
-    """A config whose data and weights are named in a way that holds from any working directory."""
-    defaults = presets.first_release_overrides(name) if as_first_released else {}
-    chosen = choice.choose(name, **defaults | overrides)
+def choose(name: str, overrides: dict[str, Any]) -> Choice:
+    return located(choice.choose(name, **overrides))
+
+
+def located(chosen: Choice) -> Choice:
+    """With its data and weights named in a way that holds from any working directory."""
     paths: Any = {name: sources.canonical(getattr(chosen.config, name)) for name in _SOURCES}
     return chosen._replace(config=dataclasses.replace(chosen.config.pinned(), **paths))
 
@@ -94,16 +96,13 @@ def _rewind(workdir: Workdir, record: Record, model: Model, step: int) -> None:
             f"it was killed, or it failed. What it logged after step {step} is dropped."
         )
     if step == config.steps:
-        longer = f" A larger config.steps, with --workdir={workdir.path}, extends it."
+        longer = f" --workdir={workdir.path} with a larger --config.steps extends it."
         notice(f"The run has finished its {step} steps.{'' if model.algorithm.finish else longer}")
         return
     if step:
         notice(f"Resuming from step {step}.")
-    if config.steps > record.schedule_steps and config.schedule != "constant":
-        notice(
-            f"Warning: the learning rate has decayed to nothing by step "
-            f"{record.schedule_steps}. To learn for longer, start in a new workdir."
-        )
+    if record.first_steps and config.schedule != "constant":
+        notice(f"The learning rate now follows the schedule of a run of {config.steps} steps.")
 
 
 def _start(chosen: Choice, data: Dataset, workdir: Workdir) -> tuple[Model, Stepper, Checkpoint]:
@@ -111,9 +110,12 @@ def _start(chosen: Choice, data: Dataset, workdir: Workdir) -> tuple[Model, Step
     config, writes, plan = chosen.config, devices.is_writer(), None
     if writes:
         record = workdir.admit(chosen, data.description)
-        plan = record.schedule_steps, max(checkpoints.saved_steps(workdir.checkpoints), default=0)
-    schedule_steps, saved_step = hosts.exchange(plan)[0]
-    model = Model(config, data.description, schedule_steps)
+        saved_step = max(checkpoints.saved_steps(workdir.checkpoints), default=0)
+        if saved_step < config.steps:
+            record = record.rescheduled()
+        plan = record.schedule_steps, record.first_steps, saved_step
+    *schedule, saved_step = hosts.exchange(plan)[0]
+    model = Model(config, data.description, *schedule)
     template = model.template(data.train)
     checkpoints.require_savable(template)
     stepper = Stepper(model, unlabelled.after_labelled(data))

@@ -77,12 +77,16 @@ class Workdir:
     def _has_progress(self) -> bool:
         return bool(checkpoints.saved_steps(self.checkpoints)) or self.result_file.exists()
 
+    def begun(self) -> record.Parsed | None:
+        """The config.json of the run that it holds, if that has saved anything."""
+        try:
+            return record.parse(self.config_file) if self._has_progress() else None
+        except (UserError, OSError):
+            return None  # `admit` reports a folder that cannot be read.
+
     def is_from_first_release(self) -> bool:
         """Whether it holds a run that the first release began, whichever has resumed it since."""
-        try:
-            return record.parse(self.config_file).first_format_version == 1 and self._has_progress()
-        except (UserError, OSError):
-            return False  # `admit` reports a folder that cannot be read.
+        return (begun := self.begun()) is not None and begun.first_format_version == 1
 
     def read(self) -> Record:
         return record.parse(self.config_file).record(self.code_file)

@@ -16,22 +16,36 @@ from launch.runtime import devices
 from launch.runtime.console import UserError
 from launch.training.model import Model
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _INTERVALS = {"log_every", "eval_every", "checkpoint_every"}
 _LIBRARIES = ("bda-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
 
 class Record(NamedTuple):
-    """What config.json says about a run. `first_format_version` is the one that it began with."""
+    """What config.json says about a run.
+
+    Attributes:
+        first_format_version: The format that the run began with.
+        first_steps: The `steps` that it began with, if `schedule_steps` has changed since.
+    """
 
     choice: Choice
     data: Description
     schedule_steps: int
     platform: str
     first_format_version: int = FORMAT_VERSION
+    first_steps: int | None = None
 
     def model(self) -> Model:
-        return Model(self.choice.config, self.data, self.schedule_steps)
+        return Model(self.choice.config, self.data, self.schedule_steps, self.first_steps)
+
+    def rescheduled(self) -> "Record":
+        """With schedules that end at `config.steps`, so that an extended run learns."""
+        steps = self.choice.config.steps
+        if steps == self.schedule_steps:
+            return self
+        first_steps = self.first_steps or self.schedule_steps
+        return self._replace(schedule_steps=steps, first_steps=first_steps)
 
 
 class Parsed(NamedTuple):
@@ -44,19 +58,32 @@ class Parsed(NamedTuple):
     schedule_steps: int
     platform: str
     first_format_version: int
+    first_steps: int | None
 
     def record(self, code_file: Path) -> Record:
         chosen = choice.restore(self.name, self.settings, code_file, self.original_file)
-        return Record(
-            chosen, self.data, self.schedule_steps, self.platform, self.first_format_version
-        )
+        began = self.first_format_version, self.first_steps
+        return Record(chosen, self.data, self.schedule_steps, self.platform, *began)
 
 
-def parse(path: Path) -> Parsed:
+def with_tuples(fields: dict[str, Any]) -> Any:
+    return {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
+
+
+def read(path: Path) -> Any:
+    """The object in config.json, for `parse`."""
     if not path.is_file():
         raise UserError(f"{path.parent} is not a workdir: it has no {path.name}.")
     try:
-        saved = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is damaged or not a run's: {error!r}.") from None
+
+
+def parse(path: Path, saved: Any = None) -> Parsed:
+    """`saved` takes the place of the file, for a process that may not see it."""
+    saved = read(path) if saved is None else saved
+    try:
         if saved["format_version"] > FORMAT_VERSION:
             raise UserError(
                 f"{path.parent} has format version {saved['format_version']}, and this bda-jax "
@@ -64,17 +91,17 @@ def parse(path: Path) -> Parsed:
             )
         first_version = saved.get("first_format_version", saved["format_version"])
         data = {"class_names": saved["class_names"]} | saved["data"]
-        fields: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in data.items()}
         return Parsed(
             saved["name"],
-            saved["config"],
+            with_tuples(saved["config"]),
             saved["config_file"],
-            Description(**fields, from_first_release=first_version == 1),
+            Description(**with_tuples(data), from_first_release=first_version == 1),
             saved["schedule_steps"],
             saved["devices"]["platform"],
             first_version,
+            saved.get("first_steps"),
         )
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is damaged or not a run's: {error!r}.") from None
 
 
@@ -85,10 +112,11 @@ def as_json(record: Record, used: dict[str, Any]) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "first_format_version": record.first_format_version,
         "name": chosen.name,
-        "config_file": chosen.file and str(chosen.file),
+        "config_file": chosen.file and str(chosen.original_file or chosen.file),
         "config": dataclasses.asdict(chosen.config),
         "used": used,
         "schedule_steps": record.schedule_steps,
+        "first_steps": record.first_steps,
         "class_names": data.pop("class_names"),
         "data": data,
         "versions": _versions(),

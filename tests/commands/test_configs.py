@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from bda_jax import algorithms, warps
+from bda_jax import algorithms, nets, warps
 from launch import configs, train
 from launch.configs import choice, presets
 from launch.data import feed, splits
@@ -21,6 +21,7 @@ TASK = configs.Task(
     dtype=jnp.bfloat16,
     axis_name=None,
 )
+GREY = dataclasses.replace(TASK, image_shape=(8, 8, 1))
 
 
 @pytest.mark.parametrize("name", presets.NAMES)
@@ -35,6 +36,57 @@ def test_every_name_builds_its_algorithm(name):
 def test_a_warm_up_comes_before_the_schedule(schedule, rates):
     rate = configs.named("small_plain", schedule=schedule, warmup_fraction=0.2).rate(2.0, TASK)
     assert [rate(step) for step in (0, 1, 2, 6, 10)] == pytest.approx(rates, abs=1e-6)
+
+
+def test_an_extension_moves_the_end_of_the_decay_and_not_of_the_warm_up():
+    config = configs.named("small_plain", schedule="linear", warmup_fraction=0.2)
+    rate = config.rate(2.0, dataclasses.replace(TASK, schedule_steps=18, first_steps=10))
+    assert [rate(step) for step in (1, 2, 10, 18)] == pytest.approx([1, 2, 1, 0])
+
+
+@pytest.mark.parametrize("preset", ["mnist", "fashion", "cifar10", "cifar100"])
+def test_the_large_presets_have_the_fast_network_and_keep_the_papers(preset):
+    for method in "plain", "pmda", "standard", "trivial", "gmcem", "gmcem_warp", "acgan":
+        name = f"{preset}_{method}"
+        fast, paper = configs.named(name), configs.named(f"{name}_paper")
+        assert (fast.classifier, fast.optimizer) == ("fast", "muon")
+        assert (paper.classifier, paper.optimizer) == ("resnet18", "adadelta")
+        assert configs.named(name, classifier="resnet18") == paper
+    gmcem = configs.named(f"{preset}_gmcem")
+    assert gmcem.used_values(TASK)["synthetic_weight"] >= 0.1
+    assert gmcem.used_values(TASK)["flip"] and gmcem.max_shift
+    assert not gmcem.used_values(GREY)["flip"]
+
+
+def test_a_resnets_stem_is_not_ignored_in_silence():
+    with pytest.raises(UserError, match="classifier=resnet18"):
+        configs.named("cifar10_plain", stem="cifar")
+
+
+def test_the_small_preset_takes_the_fast_network_and_muon_for_colour_only():
+    config, filters = configs.named("small_plain", width_multiplier=2.0), jnp.ones((3, 3, 1, 1))
+    assert config.make_network(TASK, 3) == nets.FastCNN(3, 64, TASK.dtype)
+    assert isinstance(config.make_network(GREY, 3), nets.SmallCNN)
+    states = [str(config.make_optimizer(task).init(filters)) for task in (TASK, GREY)]
+    assert ["MuonState" in state for state in states] == [True, False]
+
+
+@pytest.mark.parametrize(("task", "is_averaged"), [(TASK, True), (GREY, False)])
+def test_predictions_average_flips_only_if_training_makes_them(task, is_averaged):
+    algorithm = tiny.algorithm("plain")
+    wrapped = configs.named("cifar10_standard").wrap_algorithm(algorithm, task)
+    assert (wrapped.predict is not algorithm.predict) == is_averaged
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_the_fast_step_lowers_for_accelerators_in_bfloat16(platform):
+    algorithm = configs.named("cifar100_gmcem").make_algorithm(TASK)
+    key, batch = jax.random.key(0), tiny.batch(4, TASK.image_shape)
+    traced = jax.jit(algorithm.step).trace(key, jax.eval_shape(algorithm.init, key, batch), batch)
+    lines = traced.lower(lowering_platforms=(platform,)).as_text().splitlines()
+    convolutions = [line for line in lines if "stablehlo.convolution" in line]
+    assert len(convolutions) > 20
+    assert all(line.endswith("xbf16>") for line in convolutions)
 
 
 @pytest.mark.parametrize(
@@ -57,19 +109,25 @@ def test_the_papers_set_ups():
     def settings(name, fields, **overrides):
         return [getattr(configs.named(name, **overrides), field) for field in fields.split()]
 
-    assert settings("cifar100_gmcem", "data classifier stem batch_size steps") == [
+    assert settings("cifar100_gmcem_paper", "data classifier stem batch_size steps") == [
         "cifar100", "resnet18", "imagenet", 100, 50_000,
     ]  # fmt: skip
     recipe = "synthetic_ratio synthetic_weight ramp generator authenticator"
-    assert settings("cifar100_gmcem", recipe) == [1, 0.5, 0.5, "conditional", "projection"]
-    assert settings("cifar100_gmcem", recipe, generator="paper") == [1, 0.5, 0, "paper", "paper"]
+    assert settings("cifar100_gmcem_paper", recipe) == [1, 0.5, 0.5, "conditional", "projection"]
+    assert settings("cifar100_gmcem_paper", recipe, generator="paper") == [
+        1,
+        0.5,
+        0,
+        "paper",
+        "paper",
+    ]
     sizes = "num_inducing batch_size steps patch_size stride"
     assert settings("mnist_tick", sizes) == [(1000,), 128, 50_000, (5,), (1,)]
     assert settings("mnist_tick", sizes, depth=3) == [(384,), 32, 300_000, (5,), (1,)]
 
 
 def test_the_literal_recipe_lowers_for_a_tpu_in_bfloat16():
-    algorithm = configs.named("cifar100_gmcem", generator="paper").make_algorithm(TASK)
+    algorithm = configs.named("cifar100_gmcem_paper", generator="paper").make_algorithm(TASK)
     key, batch = jax.random.key(0), tiny.batch(2, TASK.image_shape)
     traced = jax.jit(algorithm.step).trace(key, jax.eval_shape(algorithm.init, key, batch), batch)
     lines = traced.lower(lowering_platforms=("tpu",)).as_text().splitlines()
@@ -81,7 +139,9 @@ def test_the_literal_recipe_lowers_for_a_tpu_in_bfloat16():
 @pytest.mark.parametrize(("statistics", "most"), [("device", 10), ("global", 100)])
 def test_the_papers_step_crosses_devices_in_few_collectives(statistics, most):
     task = dataclasses.replace(TASK, axis_name="devices")
-    algorithm = configs.named("cifar100_gmcem", batch_statistics=statistics).make_algorithm(task)
+    algorithm = configs.named("cifar100_gmcem_paper", batch_statistics=statistics).make_algorithm(
+        task
+    )
     key, batch = jax.random.key(0), tiny.batch(2, TASK.image_shape)
     step = jax.pmap(algorithm.step, "devices", in_axes=(None, None, 0), out_axes=None)
     halves = jax.tree.map(lambda rows: rows[:, None], batch)

@@ -1,11 +1,13 @@
 import json
 import shutil
 import signal
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
+from launch import train
 from launch.runtime.console import UserError
 from launch.workdir.folder import Workdir
 from tests import tiny
@@ -102,13 +104,56 @@ def test_a_damaged_checkpoint_and_a_torn_line_lose_one_interval(stripes, finishe
     assert len(list((copy / "checkpoints").glob("6.unreadable-*"))) == 1
 
 
-def test_more_steps_extend_a_run_on_its_first_schedule(stripes, finished, copy, capsys):
+def test_an_extended_cosine_run_learns(stripes, finished, copy):
     moved = shutil.copy(stripes, copy / "moved.npz")
-    assert running.train("small_plain", moved, copy, steps=9, log_every=1)["step"] == 9
-    assert "decayed to nothing" in capsys.readouterr().err
-    assert json.loads((copy / "config.json").read_text())["schedule_steps"] == 6
-    before, after = (running.saved_state(run).classifier.params for run in (finished, copy))
-    tiny.assert_close(before, after, 0)
+    extended = running.train("small_plain", moved, copy, steps=30, log_every=1)
+    saved = json.loads((copy / "config.json").read_text())
+    assert (extended["step"], saved["schedule_steps"], saved["first_steps"]) == (30, 30, 6)
+    assert (
+        extended["val_nlpd"] < 0.5 * json.loads((finished / "result.json").read_text())["val_nlpd"]
+    )
+
+
+def test_the_workdir_alone_resumes_and_extends(stripes, finished, copy, tmp_path_factory):
+    shutil.rmtree(copy / "checkpoints" / "6")
+    train.main([f"--workdir={copy}"])
+    assert_same_run(copy, finished)
+
+    by_name = shutil.copytree(copy, tmp_path_factory.mktemp("by_name") / "run")
+    running.train("small_plain", stripes, by_name, steps=30)
+    train.main([f"--workdir={copy}", "--config.steps=30"])
+    assert_same_run(copy, by_name)
+    with pytest.raises(UserError, match="seed was 0, and is now 1"):
+        train.main([f"--workdir={copy}", "--config.seed=1"])
+
+
+def test_the_workdir_alone_resumes_a_users_config_from_its_copy(stripes, tmp_path):
+    original = Path(shutil.copy(running.TINY, tmp_path / "mine.py"))
+    running.train(original, stripes, tmp_path / "run")
+    original.unlink()
+    train.main([f"--workdir={tmp_path / 'run'}", "--config.steps=8"])
+    saved = json.loads((tmp_path / "run" / "config.json").read_text())
+    assert (saved["config"]["steps"], saved["config_file"]) == (8, str(original))
+    assert running.saved_state(tmp_path / "run").step == 8
+
+
+def test_a_folder_without_a_run_is_not_resumed(tmp_path):
+    with pytest.raises(UserError, match="is not a workdir"):
+        train.main([f"--workdir={tmp_path}"])
+
+
+def test_the_fast_gmcem_resumes_bit_for_bit_and_exports(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    arrays = {
+        k: v[..., None].repeat(3, -1) if v.ndim > 1 else v for k, v in tiny.arrays(side=7).items()
+    }
+    np.savez("colour.npz", **arrays)
+    running.train("cifar100_gmcem", "colour.npz", tmp_path / "whole", width_multiplier=0.05)
+    resumed = shutil.copytree(tmp_path / "whole", tmp_path / "resumed")
+    shutil.rmtree(resumed / "checkpoints" / "6")
+    train.main([f"--workdir={resumed}"])
+    assert_same_run(resumed, tmp_path / "whole")
+    running.assert_exports(resumed)
 
 
 def test_a_finished_run_gives_its_result_again(stripes, finished, copy):

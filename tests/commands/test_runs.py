@@ -186,7 +186,7 @@ def test_without_flock_a_live_lock_holds_and_a_dead_one_expires(tmp_path, monkey
 def begin(stripes, tmp_path, monkeypatch):
     """Leaves a run of `cifar100_gmcem` with the first release's generator."""
     monkeypatch.chdir(tmp_path)
-    chosen = run.choose("cifar100_gmcem", {"generator": "paper"})
+    chosen = run.choose("cifar100_gmcem", {"classifier": "resnet18", "generator": "paper"})
     data = splits.load(dataclasses.replace(chosen.config, data=str(stripes))).description
 
     def begin(format_version, path=None):
@@ -217,7 +217,7 @@ def test_a_first_release_run_keeps_its_settings_under_its_old_command(begin, pat
 def test_a_new_run_of_the_old_settings_does_not_capture_the_default_command(begin):
     literal = begin(2)
     chosen, found = train._resolve("cifar100_gmcem", {}, None)
-    assert chosen.config.generator == "conditional"
+    assert chosen.config.generator == "fast"
     assert found.path != literal.path
 
 
@@ -228,4 +228,4 @@ def test_every_seed_of_a_first_release_comparison_keeps_its_settings(begin, tmp_
         "paper",
         "paper",
     ]
-    assert entry.run_at(0, tmp_path / "new")[0].config.generator == "conditional"
+    assert entry.run_at(0, tmp_path / "new")[0].config.generator == "fast"

@@ -60,7 +60,7 @@ def test_a_run_learns_and_writes_the_contracts_files(gmcem_run):
     assert (result["step"], result["num_examples"], result["error"]) == (30, 21, 0)
     saved = json.loads((gmcem_run / "config.json").read_text())
     assert saved["class_names"] == ["top", "middle", "bottom"]
-    assert (saved["format_version"], saved["devices"]["count"]) == (2, 1)
+    assert (saved["format_version"], saved["devices"]["count"]) == (3, 1)
     assert saved["versions"]["jax"] == jax.__version__
 
     lines = running.logged(gmcem_run)
@@ -260,8 +260,11 @@ def test_the_default_config_learns_the_shipped_sample(tmp_path):
 
 def test_a_paper_size_config_says_that_it_found_no_accelerator(tmp_path, capsys):
     with pytest.raises(UserError):
-        running.train("cifar100_gmcem", "absent.npz", tmp_path)
+        running.train("cifar100_gmcem_paper", "absent.npz", tmp_path)
     assert "No accelerator was found" in capsys.readouterr().err
+    with pytest.raises(UserError):
+        running.train("cifar100_gmcem", "absent.npz", tmp_path)
+    assert "No accelerator was found" not in capsys.readouterr().err
 
 
 def test_the_step_compiles_once_donates_its_state_and_needs_no_host(

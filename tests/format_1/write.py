@@ -18,6 +18,7 @@ from launch.configs import choice
 from launch.data import splits
 from launch.training import run
 from launch.training.model import Model
+from launch.workdir import migrations
 from launch.workdir.folder import Workdir
 from tests import tiny
 
@@ -48,7 +49,8 @@ def layouts(description):
     """A digest of the checkpoint's names and shapes, for networks that are too large to keep."""
     digests = {}
     for name, overrides in _SHIPPED_NETWORKS.items():
-        state = Model(configs.named(name, **overrides), description, 1).template()
+        former = migrations.former_defaults(name, overrides, 1)
+        state = Model(configs.named(name, **former | overrides), description, 1).template()
         leaves = sorted(
             f"{jax.tree_util.keystr(path, simple=True, separator='-')} {leaf.dtype} {leaf.shape}"
             for path, leaf in jax.tree.leaves_with_path(state)

@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
+from launch import train
 from launch.training import run
 from launch.workdir.folder import Workdir
 from tests.commands.running import assert_exports
@@ -35,6 +36,11 @@ def test_a_saved_network_trains_on(capsys):
     longer = began._replace(config=dataclasses.replace(began.config, steps=22))
     assert run.train(longer, workdir)["step"] == 22
     assert "Resuming from step 20" in capsys.readouterr().err
+
+
+def test_a_saved_run_resumes_from_its_workdir_alone():
+    train.main(["--workdir=network", "--config.steps=22"])
+    assert Workdir("network").load()[1].state.step == 22
 
 
 @pytest.mark.parametrize("name", ["network", "deep_grid", "invariant", "sparse"])

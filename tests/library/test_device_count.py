@@ -10,10 +10,12 @@ import pytest
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from bda_jax import Batch, algorithms, augmentations, gp, nets, warps
+from bda_jax import Batch, Classifier, algorithms, augmentations, gp, nets, optimizers, warps
+from bda_jax.nets import convolution
 from tests import tiny
 
 WARPS = {"generator": warps.warp_generator(tiny.CLASSES), "mixed_share": 0.7}
+TURNS = WARPS | {"generator": warps.warp_generator(tiny.CLASSES, turns=True)}
 pytestmark = pytest.mark.usefixtures("eight_devices")
 AXIS = "devices"
 
@@ -62,6 +64,8 @@ def assert_same_update(make, count, size, spreads=(under_pmap, under_shard_map),
         ("gmcem", {"synthetic_ratio": 4, "real_statistics": True}, 5),  # A device is all padding.
         ("gmcem", WARPS | {"synthetic_ratio": 3}, 10),
         ("gmcem", WARPS | {"synthetic_weight": 1.0}, 5),
+        ("gmcem", {"synthetic_ratio": 1 / 4}, 10),  # Devices of 3 images, so one has no sample.
+        ("gmcem", TURNS | {"synthetic_ratio": 1 / 2, "held_out_fraction": 0.5}, 10),
         ("acgan", {}, 10),
         ("plain", {"augmentation": augmentations.with_mixing(augmentations.pmda(4), 0.7)}, 10),
     ],
@@ -72,6 +76,28 @@ def test_four_devices_give_one_devices_update(float64, method, options, size):
 
 def test_the_papers_batch_on_eight_devices(float64):
     assert_same_update(lambda axis: tiny.algorithm("gmcem", axis), 8, 100, [under_pmap])
+
+
+def test_the_fast_network_under_muon(float64):
+    def make(axis):
+        classifier = nets.as_classifier(nets.FastCNN(tiny.CLASSES, width=2), axis_name=axis)
+        return algorithms.plain(classifier, optimizers.muon(0.1, 0.0), num_train=50, axis_name=axis)
+
+    assert_same_update(make, 3, 10)
+
+
+@pytest.mark.parametrize("form", [convolution.winograd_convolution, convolution.narrow_convolution])
+def test_a_convolution_that_works_in_parts(float64, form):
+    def make(axis):
+        def apply(filters, state, keys, images, mask, train):
+            maps = form(images.repeat(8, axis=1).repeat(8, axis=2), filters)
+            return jnp.tanh(maps).mean(axis=(1, 2))[None], state
+
+        filters = jnp.linspace(-1, 1, 27).reshape(3, 3, 1, 3)
+        classifier = Classifier(lambda key, images: (filters, {}), apply, jnp.mean)
+        return algorithms.plain(classifier, optax.sgd(0.1), num_train=50, axis_name=axis)
+
+    assert_same_update(make, 2, 9)
 
 
 def test_missing_labels_and_a_weight_average(float64):

@@ -52,12 +52,13 @@ def test_a_rewritten_convolution_equals_the_plain_one(float64, form, side, size,
     )
 
 
-@pytest.mark.parametrize("side", [(4, 4), (9, 6)])
-def test_winograds_convolution_equals_the_plain_one(float64, side):
+@pytest.mark.parametrize("form", [convolution.winograd_convolution, convolution.narrow_convolution])
+@pytest.mark.parametrize("shape", [(2, 4, 4), (2, 9, 6), (7, 30, 27)])  # The last is in parts.
+def test_a_3x3_convolution_equals_the_plain_one(float64, form, shape):
     assert_same_function(
-        convolution.winograd_convolution,
+        form,
         lambda maps, filters: convolution.plain_convolution(maps, filters, 1),
-        normal(2, *side, 3),
+        normal(*shape, 3),
         normal(3, 3, 3, 2),
     )
 
@@ -102,6 +103,8 @@ def test_networks_take_any_image_shape(shape, dtype):
         (nets.ResNet18(7, stem="cifar", dtype=dtype), (images,), (2, 7)),
         (nets.ResNetpa(7, num_blocks=2, dtype=dtype), (images,), (2, 7)),
         (nets.SmallCNN(7, dtype=dtype), (images,), (2, 7)),
+        (nets.FastCNN(7, dtype=dtype), (images,), (2, 7)),
+        (nets.FastGenerator(7, shape, dtype=dtype), (jnp.zeros((2, 9)), labels), images.shape),
         (nets.DropoutCNN(7, dtype=dtype), (images,), (2, 7)),
         (nets.PaperAuthenticator(dtype=dtype), (images,), (2,)),
         (nets.SmallAuthenticator(7, dtype=dtype), (images, labels), (2,)),

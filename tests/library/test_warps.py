@@ -1,4 +1,7 @@
+import dataclasses
+
 import jax
+import jax.flatten_util
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -6,6 +9,7 @@ import pytest
 import scipy.stats
 
 from bda_jax import Authenticator, Batch, Classifier, Generator, algorithms, augmentations, nets
+from bda_jax.algorithms.held_out_authentication import held_out_loss
 from bda_jax.generators import warps
 from tests import tiny
 
@@ -134,7 +138,13 @@ def gaussian_levels(side):
 
 @pytest.mark.parametrize(
     ("ratio", "options"),
-    [(1, {}), (1, {"mixed_share": 1.0}), (3, {"mixed_share": 1.0}), (1, {"estimator": "pathwise"})],
+    [
+        (1, {}),
+        (1, {"mixed_share": 1.0}),
+        (3, {"mixed_share": 1.0}),
+        (1, {"estimator": "pathwise"}),
+        (1 / 2, {"estimator": "pathwise"}),
+    ],
 )
 def test_the_generators_gradient_is_that_of_the_expected_loss(ratio, options):
     """l_C is 30 plus the mean pixel, of slope 1 however samples are mixed; l_A's averages 1/2."""
@@ -196,6 +206,81 @@ def test_it_learns_which_class_may_be_mirrored():
     assert left_only < 5
 
 
+def test_turned_samples_have_the_rotation_that_is_reported():
+    generator = warps.warp_generator(2, deformed_share=1, turns=True)
+    params, _ = generator.init(KEY, tiny.batch(1))
+    params = dataclasses.replace(only(params, "rotation", 1), turn=params.turn + 0.3)
+    image = np.full((21, 21, 1), -1, np.float32)
+    image[10, 17] = 1
+    weights = draw(generator, params, image)[..., 0] + 1
+    angles = np.arctan2(*np.einsum("nhw,dhw->dn", weights, np.indices((21, 21)) - 10))
+    reported = float(warps.learned_ranges(params, 1)["rotation"][1])
+    assert reported > 60
+    assert np.rad2deg(angles).std() == pytest.approx(reported, rel=0.05)
+
+
+@pytest.mark.parametrize(("largest", "low", "high"), [(np.pi, 90, 110), (0.1, 0, 20)])
+def test_it_learns_whether_images_have_a_way_up(largest, low, high):
+    """Each image is a spot on a circle, at an angle of up to `largest` either way."""
+    angles = np.linspace(-largest, largest, 128, endpoint=False)[:, None, None]
+    rows, columns = np.indices((9, 9)) - 4
+    spots = np.exp(
+        -np.square(rows - 2.5 * np.cos(angles)) - np.square(columns - 2.5 * np.sin(angles))
+    )
+
+    def by_side(params, state, keys, images, labels, mask):
+        weights = images[..., 0] - images.min(axis=(1, 2))[..., None] + 1e-3
+        centres = jnp.einsum("nhw,dhw->nd", weights, np.stack([rows, columns]))
+        return centres / weights.sum(axis=(1, 2))[:, None] @ params[1:] + params[0], state
+
+    algorithm = algorithms.gmcem(
+        INDIFFERENT,
+        warps.warp_generator(2, turns=True),
+        Authenticator(lambda key, images, labels: (jnp.zeros(3), {}), by_side),
+        num_train=128,
+        num_classes=2,
+        synthetic_weight=1.0,
+        held_out_fraction=0.5,
+        generator_optimizer=optax.adam(0.02),
+        authenticator_optimizer=optax.adam(0.02),
+    )
+    batch, step = Batch.of(2 * spots[..., None] - 1, np.zeros(128, int)), jax.jit(algorithm.step)
+    state = algorithm.init(KEY, batch)
+    for _ in range(300):
+        state, _ = jax.block_until_ready(step(KEY, state, batch))
+    assert low < warps.learned_ranges(state.generator.params, 1)["rotation"][0] < high
+
+
+def test_the_authenticator_never_learns_from_held_out_images():
+    algorithm = tiny.algorithm("gmcem", generator=warps.warp_generator(3), held_out_fraction=0.5)
+    batch, step = tiny.batch(12), jax.jit(algorithm.step)
+    state = algorithm.init(KEY, batch)
+
+    def unseen_rows(key):
+        def learned(images):
+            updated = step(key, state, batch._replace(images=images))[0].authenticator
+            return jax.flatten_util.ravel_pytree(updated)[0]
+
+        usual = learned(batch.images)
+        return [r for r in range(12) if np.array_equal(learned(batch.images.at[r].mul(-1)), usual)]
+
+    assert len(unseen_rows(KEYS[0])) == 6
+    assert unseen_rows(KEYS[0]) == unseen_rows(KEYS[1])
+
+
+@pytest.mark.parametrize(("offset", "scale"), [(0, 1), (-40, 25)])
+def test_held_out_logits_are_calibrated_before_the_generator_pays_for_them(offset, scale):
+    """For N(1/2, 1) against N(-1/2, 1), the log odds at x are x. Other rows play no part."""
+    x = np.random.default_rng(0).normal(size=40_000) + np.repeat([0.5, -0.5], 20_000)
+    is_real, held_out = np.arange(len(x)) < 20_000, np.arange(len(x)) % 2 == 0
+    logits = jnp.where(held_out, offset + scale * x, 1e3)
+    masks = jnp.stack([is_real, ~is_real]) & held_out
+    found = held_out_loss(logits, masks, 0.5, None)(logits[20_000:])
+    l_a = np.logaddexp(0, -x[20_000::2])
+    np.testing.assert_allclose(found[::2], 2 * l_a - l_a.mean(), rtol=0.05, atol=0.05)
+    np.testing.assert_allclose(found[1::2], l_a.mean(), atol=0.02)
+
+
 def test_the_probability_of_a_flip_never_passes_a_half():
     params = warps.Warps(jnp.zeros(13), jnp.zeros((3, 13)), jnp.array([-100.0, 0.0, 100.0]))
     np.testing.assert_allclose(params.flip_probs, [0, 0.25, 0.5], atol=1e-6)
@@ -222,6 +307,9 @@ def test_the_regulariser_is_the_kl_divergence_from_the_prior_plus_shrinkage():
 def test_bad_settings_are_refused():
     with pytest.raises(ValueError, match=r"deformed_share must be in \[0, 1\]"):
         warps.warp_generator(2, deformed_share=2)
+    for bad in {"synthetic_ratio": 0.4}, {"synthetic_ratio": 1.5}, {"held_out_fraction": 1.0}:
+        with pytest.raises(ValueError, match=next(iter(bad))):
+            tiny.algorithm("gmcem", **bad)
     sgd = optax.sgd(0.1)
     with pytest.raises(ValueError, match="gradients"):
         algorithms.acgan(

@@ -20,6 +20,7 @@ import jax.numpy as jnp
 
 from bda_jax import Batch
 from launch import configs
+from launch.workdir import migrations
 from tests import tiny
 
 MODULES = [
@@ -94,8 +95,12 @@ def flags(command):
     return re.findall(r"^  (--\S+)$", text.getvalue(), re.MULTILINE)
 
 
+def _as_released(name, overrides):
+    return configs.named(name, **migrations.former_defaults(name, overrides, 1) | overrides)
+
+
 def settings(name, **overrides):
-    return json.loads(json.dumps(dataclasses.asdict(configs.named(name, **overrides))))
+    return json.loads(json.dumps(dataclasses.asdict(_as_released(name, overrides))))
 
 
 def short_run(method):
@@ -113,7 +118,7 @@ def _short_run(method):
         dtype=jnp.float32,
         axis_name=None,
     )
-    algorithm = configs.named(f"small_{method}", **RUNS[method]).make_algorithm(task)
+    algorithm = _as_released(f"small_{method}", RUNS[method]).make_algorithm(task)
     images, labels = tiny.stripes(12)
     key, batch = jax.random.key(0), Batch.of(images[..., None] / 127.5 - 1, labels)
     state, step, figures = algorithm.init(key, batch), jax.jit(algorithm.step), {}

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from launch.configs import presets
 from tests.released import record
 
 RELEASE = json.loads(Path(__file__).with_name("0.1.0.json").read_text())
@@ -35,10 +34,9 @@ def test_commands_keep_their_flags_and_defaults(command):
     assert set(RELEASE["flags"][command]) <= set(record.flags(command))
 
 
-def test_named_configs_keep_their_settings():
-    """But for the CIFAR configs' generator, which collapsed: one field restores those."""
+def test_a_released_run_of_a_named_config_gets_its_settings_back():
     for name, before in RELEASE["configs"].items():
-        now = record.settings(name, **presets.first_release_overrides(name))
+        now = record.settings(name)
         assert {field: now[field] for field in before} == before, name
 
 
