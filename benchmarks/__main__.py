@@ -198,7 +198,7 @@ class Benchmarks:
         for name, data in [
             ("small_gmcem_warp", "fashion_sample"),
             ("mnist_tick", self._grey),
-            ("cifar100_gmcem", self._colour),
+            ("cifar100_gmcem_paper", self._colour),
         ]:
             _, second = (self._seconds_to_first_step(name, data) for _ in range(2))
             rows.append([f"`{name}`", _time(second)])

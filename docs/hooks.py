@@ -16,7 +16,11 @@ from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
 
 ROOT = Path(__file__).parents[1]
-AT_THE_ROOT = {"README.md": "index.md", "WORKSPACE.md": "contributing.md"}
+AT_THE_ROOT = {
+    "README.md": "index.md",
+    "WORKSPACE.md": "contributing.md",
+    "CHANGELOG.md": "changelog.md",
+}
 LINK = re.compile(r"(?<=\]\()[\w./-]+(?=[#)])")
 
 

@@ -98,9 +98,11 @@ def gmcem(
         axis_name: The `pmap` or `shard_map` axis over which batches are split.
     """
     require_at_least(1, num_train=num_train)
-    if synthetic_ratio <= 0 or round(max(synthetic_ratio, 1 / synthetic_ratio), 6) % 1:
+    if not 0 < synthetic_ratio < 1:
+        require_at_least(1, synthetic_ratio=synthetic_ratio)
+    elif round(1 / synthetic_ratio, 6) % 1:
         raise ValueError(
-            f"synthetic_ratio must be a whole number or one over one, given {synthetic_ratio}"
+            f"synthetic_ratio below 1 must be 1/2, 1/3 and so on, given {synthetic_ratio}"
         )
     if not 0 <= held_out_fraction < 1:
         raise ValueError(f"held_out_fraction must be in [0, 1), given {held_out_fraction}")

@@ -12,9 +12,10 @@ from bda_jax.interfaces import Algorithm, Images, TrainState
 def with_flip_averaging(
     algorithm: Algorithm, flip_probs: Callable[[TrainState], Float[ArrayLike, "*K"]] | None = None
 ) -> Algorithm:
-    """`algorithm`, predicting in proportion to (1 - f_k) p(k | x) + f_k p(k | x mirrored).
+    """`algorithm`, predicting (1 - w) p(k | x) + w p(k | x mirrored), with w = sum_k f_k p(k | x).
 
-    Training does not change, and a prediction takes twice the work.
+    So an image of a class that training never mirrors keeps its own prediction. Training does not
+    change, and a prediction takes twice the work.
 
     Args:
         flip_probs: f_k, how often training mirrors class k, given the state; a half by default.
@@ -23,6 +24,7 @@ def with_flip_averaging(
     def predict(key: PRNGKeyArray, state: TrainState, images: Images) -> Float[Array, "B K"]:
         f = 0.5 if flip_probs is None else flip_probs(state)
         own, mirrored = (algorithm.predict(key, state, x) for x in (images, images[:, :, ::-1]))
-        return jax.nn.log_softmax(jnp.logaddexp(jnp.log(1 - f) + own, jnp.log(f) + mirrored))
+        w = jnp.sum(f * jnp.exp(own), axis=1, keepdims=True)
+        return jnp.logaddexp(jnp.log1p(-w) + own, jnp.log(w) + mirrored)
 
     return algorithm._replace(predict=predict)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PRNGKeyArray
 
 from bda_jax._core import losses
 from bda_jax._core.parallel import fold_keys, global_rows, index_keys
@@ -97,7 +97,9 @@ def label_logits(num_classes: int, frequencies: ArrayLike | list | None) -> Floa
     return jnp.log(frequencies)
 
 
-def _every(period: int, keys: Keys, batch: Batch, axis_name: str | None) -> tuple[Keys, Batch]:
+def _every(
+    period: int, keys: Keys, batch: Batch, axis_name: str | None
+) -> tuple[Key[Array, " M"], Batch]:
     """This device's part of rows 0, `period`, 2 `period` and so on of all devices' batch."""
     count = len(keys)
     rows = -global_rows(count, axis_name)[0] % period + jnp.arange(0, count, period)

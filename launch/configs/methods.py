@@ -108,7 +108,8 @@ class _Gmcem(_Generative):
     @property
     def _samples_per_image(self) -> float:
         """M / N. `images_per_sample` thins the samples at the paper's 2x only."""
-        return self.synthetic_ratio if self.synthetic_ratio > 1 else 1 / self.images_per_sample
+        is_thinned = self.synthetic_ratio == 1 and self.images_per_sample > 1
+        return 1 / self.images_per_sample if is_thinned else self.synthetic_ratio
 
     def used_values(self, task: Task) -> dict[str, Any]:
         pooled_weight = self._samples_per_image / (1 + self._samples_per_image)

@@ -64,7 +64,8 @@ _WARPS: Settings = _ADAM_AUTHENTICATOR | dict(
     synthetic_weight=1.0,
     mixed_share=0.75,
 )
-_TURNING_WARPS = _WARPS | dict(learn_turns=True, held_out_fraction=0.5, authenticity_weight=0.6)
+# Calibrated on held-out images, the authenticator's loss is milder, so it needs more weight.
+_TURNING_WARPS = _WARPS | dict(learn_turns=True, held_out_fraction=0.5, authenticity_weight=1.2)
 # With N fixed, a GP's KL term outweighs the augmented likelihood.
 _GP_WARPS: Settings = _TURNING_WARPS | dict(penalty_weight=0.02, mixed_share=0.0)
 # The paper's generator collapses on CIFAR. The ramp lets it learn its classes from a classifier

@@ -264,7 +264,8 @@ def test_warps_are_as_harsh_as_the_run_is_repetitive(passes, deformed, mixed, pe
     config = configs.named("small_gmcem_tick", generator="warp", mixed_share=0.5)
     config.make_algorithm(task)
     used = {"deformed_share": deformed, "mixed_share": mixed, "penalty_weight": penalty}
-    assert config.used_values(task) == pytest.approx(used | {"synthetic_weight": 1})
+    used |= {"synthetic_weight": 1, "synthetic_ratio": 1, "flip": False}
+    assert config.used_values(task) == pytest.approx(used)
     assert given["penalty_weight"] == pytest.approx(penalty)
     for name, first in ("deformed_share", deformed), ("mixed_share", mixed):
         shares = [float(given[name](run * task.schedule_steps)) for run in (0, 1, 2)]

@@ -98,7 +98,7 @@ def test_the_network_learns_grey_images_of_an_odd_size():
 
 
 @pytest.mark.parametrize("flip_probs", [None, [0.0, 0.0, 0.0], [0.5, 0.0, 0.2]])
-def test_flip_averaging_weighs_each_class_by_how_often_it_is_mirrored(flip_probs):
+def test_flip_averaging_weighs_the_mirror_image_by_how_often_its_class_is_mirrored(flip_probs):
     inner, batch = tiny.algorithm("plain"), tiny.batch(4)
     state = inner.init(KEY, batch)
     averaged = algorithms.with_flip_averaging(
@@ -107,7 +107,7 @@ def test_flip_averaging_weighs_each_class_by_how_often_it_is_mirrored(flip_probs
     own, mirrored = (
         np.exp(inner.predict(KEY, state, x)) for x in (batch.images, batch.images[:, :, ::-1])
     )
-    weights = np.array(flip_probs or 0.5)
+    weights = (own * np.array(flip_probs or 0.5)).sum(axis=1, keepdims=True)
     expected = (1 - weights) * own + weights * mirrored
     probs = np.exp(averaged.predict(KEY, state, batch.images))
-    np.testing.assert_allclose(probs, expected / expected.sum(axis=1, keepdims=True), rtol=1e-5)
+    np.testing.assert_allclose(probs, expected, rtol=1e-5)
