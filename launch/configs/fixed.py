@@ -59,8 +59,10 @@ class Cropping(Config):
 
     def wrap_algorithm(self, algorithm: Algorithm, task: Task) -> Algorithm:
         algorithm = super().wrap_algorithm(algorithm, task)
-        is_averaged = self.flip_averaging and self._flips(task)
-        return algorithms.with_flip_averaging(algorithm) if is_averaged else algorithm
+        return self._flip_averaged(algorithm, task) if self.flip_averaging else algorithm
+
+    def _flip_averaged(self, algorithm: Algorithm, task: Task) -> Algorithm:
+        return algorithms.with_flip_averaging(algorithm) if self._flips(task) else algorithm
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -189,10 +189,9 @@ class _Gmcem(_Generative):
             axis_name=task.axis_name,
         )
 
-    def wrap_algorithm(self, algorithm: Algorithm, task: Task) -> Algorithm:
-        algorithm = super().wrap_algorithm(algorithm, task)
-        if self.generator != "warp" or not self.flip_averaging or self._flips(task):
-            return algorithm
+    def _flip_averaged(self, algorithm: Algorithm, task: Task) -> Algorithm:
+        if self.generator != "warp":
+            return super()._flip_averaged(algorithm, task)
         return algorithms.with_flip_averaging(algorithm, _learned_flip_probs)
 
 
