@@ -31,7 +31,9 @@ def _as_begun(name: str, overrides: dict[str, Any], folder: str | None) -> dict[
         return migrations.as_begun(name, overrides, begun) if begun else overrides
     for version in range(1, record.FORMAT_VERSION):
         former = migrations.former_defaults(name, overrides, version) | overrides
-        begun = former != overrides and Workdir(default_path(run.choose(name, former))).begun()
+        if former == overrides:
+            continue
+        begun = Workdir(default_path(run.choose(name, former))).begun()
         if begun and begun.first_format_version == version:
             return former
     return overrides

@@ -97,6 +97,7 @@ class _Gmcem(_Generative):
     synthetic_weight: float = setting(0.5, "The samples' weight in the classifier's loss.", 0, 1)
     pooled: bool = setting(False, "Use M / (N + M) in place of synthetic_weight.")
     ramp: float = setting(0.0, "The fraction of steps over which that weight rises from 0.", 0, 1)
+    ramp_delay: float = setting(0.0, "The fraction of steps before it begins to rise.", 0, 1)
     penalty_weight: float = setting(
         1.0,
         "Times the KL or L2 term: 1/k counts an image k times, or as often as it is seen.",
@@ -143,6 +144,10 @@ class _Gmcem(_Generative):
             for name, values in warps.learned_ranges(params, task.image_shape[2]).items()
         }
 
+    def _ramped(self, weight: float, task: Task) -> optax.ScalarOrSchedule:
+        rise, delay = task.opening_steps(self.ramp), task.opening_steps(self.ramp_delay)
+        return optax.linear_schedule(0, weight, max(rise, 1), delay) if rise or delay else weight
+
     def make_authenticator(self, task: Task) -> Authenticator | None:
         """What tells real images from samples. None suits a generator with a loss of its own."""
         modules = {
@@ -158,7 +163,6 @@ class _Gmcem(_Generative):
     def make_algorithm(self, task: Task) -> Algorithm:
         """GMCEM, from the classifier, optimiser, generator and authenticator of the other hooks."""
         used = self.used_values(task)
-        weight, ramp_steps = used["synthetic_weight"], task.opening_steps(self.ramp)
         rate = self.rate(self.authenticator_rate, task)
         shifts = augmentations.standard(flip=False, max_shift=self.sample_shift)
         real_augmentation = self.make_augmentation(task)
@@ -176,7 +180,7 @@ class _Gmcem(_Generative):
             generator_optimizer=self._generator_optimizer(task),
             authenticator_optimizer=optax.sgd(rate) if uses_sgd else optax.adam(rate, b1=0.5),
             synthetic_ratio=used["synthetic_ratio"],
-            synthetic_weight=optax.linear_schedule(0, weight, ramp_steps) if ramp_steps else weight,
+            synthetic_weight=self._ramped(used["synthetic_weight"], task),
             penalty_weight=used["penalty_weight"],
             authenticity_weight=self.authenticity_weight,
             held_out_fraction=self.held_out_fraction,

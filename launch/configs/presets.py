@@ -157,6 +157,9 @@ _FAST_GMCEM = _SMALL_GMCEM | _FAST_GENERATOR
 _FAST_GMCEM |= dict(
     authenticity_weight=3.0, images_per_sample=4, synthetic_weight=0.1, real_statistics=True
 )
+# Once the classifier has learned the samples, it no longer holds them to their class. So they
+# count late, when the generator's rate has nearly decayed.
+_FAST_GMCEM |= dict(ramp_delay=0.75, ramp=0.2)
 
 
 def _fast_table(**size: Any) -> dict[str, Settings]:

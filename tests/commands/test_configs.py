@@ -58,6 +58,14 @@ def test_the_large_presets_have_the_fast_network_and_keep_the_papers(preset):
     assert not gmcem.used_values(GREY)["flip"]
 
 
+def test_the_samples_count_late_and_end_with_a_tenth_of_the_loss(monkeypatch):
+    given = {}
+    monkeypatch.setattr(algorithms, "gmcem", lambda *_, **options: given.update(options))
+    configs.named("cifar100_gmcem").make_algorithm(dataclasses.replace(TASK, schedule_steps=100))
+    weights = [float(given["synthetic_weight"](step)) for step in (0, 75, 85, 95, 99)]
+    assert weights == pytest.approx([0, 0, 0.05, 0.1, 0.1])
+
+
 def test_a_resnets_stem_is_not_ignored_in_silence():
     with pytest.raises(UserError, match="classifier=resnet18"):
         configs.named("cifar10_plain", stem="cifar")
