@@ -15,9 +15,9 @@ from bda_jax.nets.convolution import Conv, Maps
 _Dense = partial(nn.Dense, kernel_init=nn.initializers.glorot_uniform())
 
 
-def _quarter_shape(image_shape: tuple[int, int, int], width: int) -> tuple[int, int, int]:
-    """`width` maps at a quarter of the image's sides, rounded up."""
-    return math.ceil(image_shape[0] / 4), math.ceil(image_shape[1] / 4), width
+def _coarse_shape(image_shape: tuple[int, ...], factor: int, width: int) -> tuple[int, int, int]:
+    """`width` maps at the image's sides over `factor`, rounded up."""
+    return math.ceil(image_shape[0] / factor), math.ceil(image_shape[1] / factor), width
 
 
 def _to_pixels(maps: Maps, image_shape: tuple[int, ...]) -> Float[Array, "B H_out W_out C"]:
@@ -79,7 +79,7 @@ class PaperGenerator(nn.Module):
         embedded = nn.Embed(self.num_classes, noise.shape[1], embedding_init=init)(labels)
         code = noise + embedded if self.conditional else noise * embedded
         features = activate(_Dense(1024, dtype=self.dtype)(code))
-        shape = _quarter_shape(self.image_shape, 128)
+        shape = _coarse_shape(self.image_shape, 4, 128)
         maps = activate(_Dense(math.prod(shape), dtype=self.dtype)(features)).reshape(-1, *shape)
         maps = activate(Conv(256, 5, upsample=True, dtype=self.dtype)(maps))
         maps = nn.relu(Conv(128, 5, upsample=True, dtype=self.dtype)(maps))
@@ -103,7 +103,7 @@ class SmallGenerator(nn.Module):
         norm = partial(nn.BatchNorm, not train, momentum=0.9, dtype=self.dtype)
         embed = nn.Embed(self.num_classes, 16, embedding_init=nn.initializers.normal(0.3))
         features = jnp.concatenate([noise, embed(labels)], axis=1)
-        shape = _quarter_shape(self.image_shape, 2 * self.width)
+        shape = _coarse_shape(self.image_shape, 4, 2 * self.width)
         for size in 256, math.prod(shape):
             features = nn.relu(norm()(_Dense(size, use_bias=False, dtype=self.dtype)(features)))
         upsample = partial(Conv, size=5, upsample=True, dtype=self.dtype)
@@ -131,7 +131,7 @@ class FastGenerator(nn.Module):
             return nn.relu(norm(maps, labels, train))
 
         embed = nn.Embed(self.num_classes, 64, embedding_init=nn.initializers.normal(0.3))
-        shape = *(math.ceil(side / 8) for side in self.image_shape[:2]), 4 * self.width
+        shape = _coarse_shape(self.image_shape, 8, 4 * self.width)
         dense = _Dense(math.prod(shape), use_bias=False, dtype=self.dtype)
         maps = activate(dense(jnp.concatenate([noise, embed(labels)], axis=1)).reshape(-1, *shape))
         upsample = partial(Conv, size=3, upsample=True, dtype=self.dtype)

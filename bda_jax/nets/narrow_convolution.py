@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from bda_jax.nets.batch_parts import in_parts
+
 _PIXELS_AT_ONCE = 2048
 """Few enough that their shifted copies stay in the cache."""
 
@@ -29,12 +31,8 @@ def _filter_gradient(
     maps: Float[Array, "B H W C"], to_outputs: Float[Array, "B H W C_out"]
 ) -> Float[Array, "3 3 C C_out"]:
     """dW[a, b] = sum_ij x[i, j + b]^T dy[i - a, j], with all nine taps in one matrix product."""
-    count, height, width, channels = maps.shape
-    parts = -(-count // max(_PIXELS_AT_ONCE // (height * width), 1))
-
-    def in_parts(rows: Array) -> Array:
-        padded = jnp.pad(rows, ((0, -count % parts), (0, 0), (0, 0), (0, 0)))
-        return padded.reshape(parts, -1, *rows.shape[1:])
+    _, height, width, channels = maps.shape
+    at_once = max(_PIXELS_AT_ONCE // (height * width), 1)
 
     def product(x: Array, dy: Array) -> Array:
         return jnp.einsum("pi,po->io", _neighbours(x, 2), _neighbours(dy, 1))
@@ -43,7 +41,7 @@ def _filter_gradient(
     total, _ = jax.lax.scan(
         lambda total, part: (total + product(*part), None),
         zero,
-        (in_parts(maps), in_parts(to_outputs)),
+        (in_parts(maps, at_once), in_parts(to_outputs, at_once)),
     )
     return total.reshape(3, channels, 3, -1).transpose(2, 0, 1, 3)[::-1]
 

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from bda_jax.nets.batch_parts import in_parts
+
 TILE = 4
 _SPAN = TILE + 2
 # With infinity, these six points round less than the usual 0, 1, -1, 2, -2.
@@ -40,11 +42,7 @@ def winograd_convolution(
     at_once = max(_TILES_AT_ONCE // (-(-height // TILE) * -(-width // TILE)), 1)
     if jax.export.is_symbolic_dim(count) or count < 2 * at_once:
         return _convolve_tiles(weights, maps)
-    parts = -(-count // at_once)
-    padded = jnp.pad(maps, ((0, -count % parts), (0, 0), (0, 0), (0, 0)))
-    outputs = jax.lax.map(
-        partial(_convolve_tiles, weights), padded.reshape(parts, -1, *maps.shape[1:])
-    )
+    outputs = jax.lax.map(partial(_convolve_tiles, weights), in_parts(maps, at_once))
     return outputs.reshape(-1, *outputs.shape[2:])[:count]
 
 
