@@ -32,7 +32,7 @@ class FastCNN(nn.Module):
 
     A `WhiteningStem`; six 3x3 convolutions that start near the identity, three of them pooled, each
     with batch normalisation and GELU; then each map's maximum, and a linear layer. Pooling comes
-    earlier than in Jordan's network, which halves the work.
+    earlier than in Jordan's network, which saves about a third of the time.
 
     Attributes:
         width: The first convolution's maps. The last has eight times as many.

@@ -82,7 +82,7 @@ class _Gmcem(_Generative):
     )
     entropy_weight: float = setting(0.4, "How strongly the warps' ranges are widened.", 0)
     warps_from_prior: bool = setting(False, "Start the warps at their prior, not at half of it.")
-    learn_turns: bool = setting(False, "Let the warps learn to turn a class by any angle.")
+    learn_turns: bool = setting(False, "Let the warps learn to turn images by any angle.")
     held_out_fraction: float = setting(
         0.0, "The real images that only judge the warps: the authenticator never learns them.", 0, 1
     )
