@@ -1,7 +1,7 @@
 """Bayesian data augmentation and deep convolutional Gaussian processes in JAX.
 
-The interfaces are here. Import `algorithms`, `augmentations`, `gp`, `kernels`, `metrics`,
-`nets`, `optimizers` and `warps` by name.
+The interfaces are here. Import `algorithms`, `augmentations`, `gp`, `heads`, `kernels`,
+`metrics`, `nets`, `optimizers` and `warps` by name.
 """
 
 from bda_jax.interfaces import (

@@ -79,8 +79,8 @@ class Classifier(NamedTuple):
             a network. `mask` marks the images that count in batch statistics.
         penalty: `(params) -> scalar`, a KL term or a negative log prior, for the whole data set.
         summary: `(params) -> {name: scalar}`, figures worth logging.
-        has_batch_statistics: Whether an image's logits depend on its batch in training. Left as
-            None, it is whether training changes the state.
+        has_batch_statistics: Whether an image's logits depend on its batch in training. If so,
+            `Algorithm.objective` runs the model as it does outside training.
         apply_exact: Takes the place of `apply` in `Algorithm.objective`, for a model that trains on
             an approximation of its objective.
         latent: `(params, state, keys, images) -> mean[B, K], variance[B, K]`, of a GP's logits.
@@ -92,7 +92,7 @@ class Classifier(NamedTuple):
     apply: Classify
     penalty: Callable[[Params], Scalar]
     summary: Callable[[Params], Metrics] = lambda params: {}
-    has_batch_statistics: bool | None = None
+    has_batch_statistics: bool = True
     apply_exact: Classify | None = None
     latent: Callable[[Params, ModelState, Keys, Images], Moments] | None = None
     features: Callable[[Params, ModelState, Keys, Images], Float[Array, "B D"]] | None = None
@@ -122,7 +122,7 @@ class Generator(NamedTuple):
             no gradient and its choices may be discrete.
         loss: `(params, state, keys, real_batch) -> [B]`, for a generator that learns from the real
             images alone, such as by their likelihood. GMCEM then needs no authenticator.
-        needs_images: Whether `apply` reads the real images; None if the generator does not say.
+        needs_images: Whether `apply` reads the real images.
     """
 
     init: Callable[[PRNGKeyArray, Batch], tuple[Params, ModelState]]
@@ -130,7 +130,7 @@ class Generator(NamedTuple):
     apply_trained: Generate | None = None
     log_prob: Callable[[Params, ModelState, Keys, Labels, Batch], Float[Array, " B"]] | None = None
     loss: Callable[[Params, ModelState, Keys, Batch], Float[Array, " B"]] | None = None
-    needs_images: bool | None = None
+    needs_images: bool = True
 
 
 class Authenticator(NamedTuple):
@@ -165,7 +165,7 @@ class TrainState(NamedTuple):
 
 
 class Algorithm(NamedTuple):
-    """A way to train a classifier. The caller compiles and shards its functions.
+    """A way to train a classifier by gradient steps. The caller compiles and shards it.
 
     Attributes:
         init: `(key, batch) -> state`.
@@ -179,16 +179,8 @@ class Algorithm(NamedTuple):
             batch's labels, with noise from the key and its `ids`; None for an algorithm that
             makes none.
         sample_needs_images: The generator's `needs_images`.
-        finish: `(key, state) -> state`, for a fit in one pass. Its steps must be given each
-            training image once, and add up statistics. This then solves, without collectives. The
-            finished state has a structure of its own, and only it predicts.
-        latent: `(key, state, images) -> mean[B, K], variance[B, K]`, of a GP's latent function.
-        leave_one_out: `(key, state, batch) -> log_probs[B, K]`, for training images with their
-            labels and `ids`: the prediction of the model fitted to all the other images.
-        leave_one_out_latent: `(key, state, batch) -> mean, variance`, that model's `latent`.
+        latent: `(key, state, images) -> mean[B, K], variance[B, K]`, of a GP's logits.
         features: `(key, state, images) -> [B, D]`, in which like images are near each other.
-        training_features: `(key, state, batch) -> [B, D]`, the same for training images by their
-            `ids`, from a fit that has kept them and need not compute them again.
     """
 
     init: Callable[[PRNGKeyArray, Batch], TrainState]
@@ -196,12 +188,6 @@ class Algorithm(NamedTuple):
     predict: Callable[[PRNGKeyArray, TrainState, Images], Float[Array, "B K"]]
     objective: Callable[[PRNGKeyArray, TrainState, Batch], Float[Array, " B"]]
     sample: Callable[[PRNGKeyArray, TrainState, Batch], tuple[Images, LabelProbs]] | None = None
-    sample_needs_images: bool | None = None
-    finish: Callable[[PRNGKeyArray, TrainState], TrainState] | None = None
+    sample_needs_images: bool = True
     latent: Callable[[PRNGKeyArray, TrainState, Images], Moments] | None = None
-    leave_one_out: Callable[[PRNGKeyArray, TrainState, Batch], Float[Array, "B K"]] | None = None
-    leave_one_out_latent: Callable[[PRNGKeyArray, TrainState, Batch], Moments] | None = None
     features: Callable[[PRNGKeyArray, TrainState, Images], Float[Array, "B D"]] | None = None
-    training_features: Callable[[PRNGKeyArray, TrainState, Batch], Float[Array, "B D"]] | None = (
-        None
-    )

@@ -19,7 +19,7 @@ def ours(side: int) -> Work:
     devices.set_up()
     module, variables = backbones.load(NAME, devices.compute_dtype("auto"))
     last_layer = jax.jit(lambda variables, images: module.apply(variables, images)[-1])
-    images = jax.device_put(_images(side))
+    variables, images = jax.device_put((variables, _images(side)))
     return Work(lambda: jax.block_until_ready(last_layer(variables, images)), BATCH)
 
 

@@ -8,31 +8,37 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bda_jax import TrainState, gp, kernels
+from bda_jax import gp, kernels
 from bda_jax.gp import strips
 from benchmarks.arithmetic import matrix_operations
 from benchmarks.whole_tensors import WholeTensorConfig
 from benchmarks.worker import Work, serve
 from launch import configs
+from launch.configs.choice import Choice
 from launch.data import feed, splits
+from launch.data.examples import Dataset
+from launch.features.encoders import PixelEncoder
+from launch.fitting import fit as fitting
+from launch.inference.predictor import Predictor
 from launch.runtime import devices
 from launch.training.model import Model
+from launch.workdir.record import Record
 
 
 def _peak_bytes() -> int | None:
     return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
 
 
-def _model(config: configs.Config) -> tuple[Model, splits.Dataset]:
+def _model(config: configs.Config) -> tuple[Model, Dataset]:
     data = splits.load(config)
-    return Model(config, data.description, config.steps), data
+    return Model(config, Record.new(Choice("", config), data.description).task), data
 
 
 def step(name: str, whole_tensors: bool = False, **settings: Any) -> Work:
     config = configs.named(name, **settings)
     model, data = _model(WholeTensorConfig(**vars(config)) if whole_tensors else config)
-    state = devices.replicate(model.init(data.train))
-    batches = feed.choose(data.train, config.batch_size, config.seed)
+    state = devices.replicate(model.init(data.train.split))
+    batches = feed.choose(data.train.split, config.batch_size, config.seed)
     count = devices.steps_per_dispatch()
     advance, starts = model.compile_steps(batches, count), itertools.count(0, count)
     dispatches = 2 if devices.has_accelerator() else 1
@@ -54,35 +60,25 @@ def step(name: str, whole_tensors: bool = False, **settings: Any) -> Work:
 
 def predict(name: str, **settings: Any) -> Work:
     model, data = _model(configs.named(name, **settings))
-    state = model.init(data.train)
+    state = model.init(data.train.split)
     # As `launch.evaluate` and `launch.predict` hold it.
     state = state._replace(classifier=state.classifier._replace(optimizer_state=None))
     state = devices.replicate(state)
 
     def operations() -> float:
-        images = jnp.zeros((4 * model.config.batch_size, *model.data.image_shape))
+        images = jnp.zeros((4 * model.config.batch_size, *model.task.image_shape))
         per_batch = matrix_operations(model.algorithm.predict, jax.random.key(0), state, images)
         return per_batch * len(data.test.labels) / len(images)
 
-    return Work(lambda: model.log_probs(state, data.test), 1, _peak_bytes, operations)
+    return Work(lambda: model.log_probs(state, data.test.images), 1, _peak_bytes, operations)
 
 
-def _grid(name: str, **settings: Any) -> tuple[Model, splits.Dataset, Callable[[], TrainState]]:
-    """A model, its data, and its whole fit: inducing patches, one pass and the solve."""
+def _grid(name: str, **settings: Any) -> tuple[Record, Dataset, Callable[[], Predictor]]:
+    """A run, its data, and its whole fit: inducing patches, one pass and the solve."""
     config = configs.named(name, **settings)
-    data = splits.load(config)
-    config = config.for_training_set(len(data.train.labels))
-    model = Model(config, data.description, config.steps)
-    batches = feed.choose(data.train, config.batch_size, config.seed)
-    advance = model.compile_steps(batches)
-
-    def fit() -> TrainState:
-        state = devices.replicate(model.init(data.train))
-        for at in range(config.steps):
-            state, _ = advance(state, batches.shared, batches.inputs(range(at, at + 1)))
-        return jax.block_until_ready(model.finish(state))
-
-    return model, data, fit
+    record = Record.new(Choice(name, config), (data := splits.load(config)).description)
+    encoder = PixelEncoder()
+    return record, data, lambda: Predictor(record, fitting.fit(record, data, encoder, None, (0, 0)))
 
 
 def grid_fit(name: str, **settings: Any) -> Work:
@@ -90,16 +86,17 @@ def grid_fit(name: str, **settings: Any) -> Work:
 
 
 def grid_predict(name: str, **settings: Any) -> Work:
-    model, data, fit = _grid(name, **settings)
-    state = fit()
-    return Work(lambda: model.log_probs(state, data.test), 1, _peak_bytes)
+    _, data, fit = _grid(name, **settings)
+    predictor = fit()
+    return Work(lambda: predictor.judge(data.test.images), 1, _peak_bytes)
 
 
 def grid_features(name: str, statistics: bool, **settings: Any) -> Work:
     """A batch's whitened features, alone or with their Gram matrix."""
-    model, data = _model(configs.named(name, **settings))
-    features = model.init(data.train).classifier.params
-    images = data.train.images[: model.config.batch_size] / jnp.float32(127.5) - 1
+    record, data, _ = _grid(name, **settings)
+    config, rows = record.choice.config, slice(record.choice.config.batch_size)
+    images = feed.as_pixels(data.train.images[rows])
+    features = config.make_model(record.task, images, data.train.labels[rows])._features()
     apply = jax.jit(lambda f, x: strips.gram(f(x)) if statistics else f(x))
     return Work(
         lambda: jax.block_until_ready(apply(features, images)),
@@ -111,8 +108,9 @@ def grid_features(name: str, statistics: bool, **settings: Any) -> Work:
 
 def race(data: str, **settings: Any) -> Work:
     """A fit that must reach 2% error on the test images."""
-    model, arrays, fit = _grid("mnist_tick_grid", data=data, **settings)
-    if (error := model.scores(fit(), arrays.test)["error"]) > 0.02:
+    _, arrays, fit = _grid("mnist_tick_grid", data=data, **settings)
+    predicted = fit().judge(arrays.test.images).log_probs.argmax(axis=1)
+    if (error := np.mean(predicted != arrays.test.labels)) > 0.02:
         raise ValueError(f"The fit's error is {error:.2%}: is {data} MNIST?")
     return Work(fit, 1, _peak_bytes)
 

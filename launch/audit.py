@@ -3,42 +3,38 @@
     python -m launch.audit --workdir=DIR --output=FILE.csv
 
 The columns are id, label, suggested and suspicion, from predictions that never saw the image's
-label. A fit in one pass has those. Any other model is trained again, once for each fold.
+group. A closed-form fit has those. Any other model is trained again, once for each fold.
 """
 
 from collections.abc import Sequence
 
 from absl import flags
 
-from launch import predictor
-from launch.report.predictions import csv_path, write_table
+from launch.inference.audit import DEFAULT_FOLDS
+from launch.inference.predictor import Predictor
+from launch.report.predictions import write_table
 from launch.runtime import command
 from launch.runtime.console import notice
-from launch.runtime.storage import require_not_data
-from launch.training import labelling
-from launch.workdir.folder import Workdir
+from launch.workdir import folder
+from launch.workdir.outputs import Output
 
 
 def main(arguments: Sequence[str]) -> None:
     values = flags.FlagValues()
-    folder = flags.DEFINE_string("workdir", None, "The run's folder.", values, required=True)
-    output = flags.DEFINE_string("output", None, "A .csv file.", values, required=True)
+    workdir, output = folder.define_flags(values), Output(values, "A .csv file.", ".csv")
     moved = flags.DEFINE_string("data", None, "The run's own data, if they have moved.", values)
     folds = flags.DEFINE_integer(
-        "folds",
-        labelling.DEFAULT_FOLDS,
-        "Folds, for a model without leave-one-out predictions.",
-        flag_values=values,
+        "folds", DEFAULT_FOLDS, "For a run of gradient steps.", flag_values=values
     )
     command.parse(values, arguments, __doc__)
-    path = csv_path(output.value)
-    require_not_data(path, moved.value or Workdir(folder.value).read().choice.config.data)
+    output.require_free(workdir(), moved.value)
 
-    found = predictor.load(folder.value).audit(moved.value, folds.value)
-    write_table(path, found._asdict())
+    found = Predictor.load(workdir()).audit(moved.value, folds.value)
+    with output.opened() as file:
+        write_table(file, found._asdict())
     notice(
-        f"Wrote {path}. The model would give {(found.label != found.suggested).sum():,} of the "
-        f"{len(found.id):,} training images another label."
+        f"Wrote {output.path}. The model would give {(found.label != found.suggested).sum():,} of "
+        f"the {len(found.id):,} training images another label."
     )
 
 

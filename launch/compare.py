@@ -40,7 +40,7 @@ def _entries(listed: str, shared: Sequence[str]) -> list[Entry]:
 def _at_equal_time(entries: Sequence[Entry], results: Results) -> list[Entry]:
     """Each quicker config, with as many steps as fill the slowest one's training time.
 
-    A fit in one pass has no use for more steps.
+    A closed-form fit has no use for more steps.
     """
     seconds = {
         label: statistics.mean(run["train_seconds"] for run in runs)

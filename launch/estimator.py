@@ -1,37 +1,36 @@
-"""Any config as a scikit-learn classifier of images."""
+"""Any config as a scikit-learn classifier of images, or a detector of anomalies in them."""
 
 import contextlib
-import dataclasses
-import functools
+import numbers
 import signal
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-import jax
 import numpy as np
-from jaxtyping import Float, Int
-from scipy.special import log_softmax
-from sklearn.base import BaseEstimator, ClassifierMixin
+from jaxtyping import Bool, Float, Int
+from sklearn.base import BaseEstimator, ClassifierMixin, OutlierMixin
+from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
-from launch.configs import Config
-from launch.data import in_memory, splits, unlabelled
-from launch.data.arrays import Pictures, Raw, Source, Split
-from launch.runtime.console import UserError, notice
+from launch.configs import RunConfig
+from launch.data import in_memory
+from launch.data.arrays import Raw, Source
+from launch.fitting import fit as fitting
+from launch.inference import anomalies, audit
+from launch.inference.audit import DEFAULT_FOLDS, Audit
+from launch.inference.predictor import Predictor
+from launch.inference.uncertainty import DEFAULT_COVERAGE, Uncertainty
+from launch.runs import run
+from launch.runtime.console import UserError
 from launch.runtime.storage import replacing
-from launch.training import labelling, run, uncertainty, validation
-from launch.training.labelling import DEFAULT_FOLDS, Audit
-from launch.training.uncertainty import DEFAULT_COVERAGE, Assessor, Uncertainty
-from launch.workdir import checkpoints, reference
-from launch.workdir.checkpoints import Checkpoint
+from launch.workdir import migrations, own_data
 from launch.workdir.folder import Workdir
 from launch.workdir.record import Record
-from launch.workdir.reference import Reference
 
-__all__ = ["ImageClassifier", "UserError"]
+__all__ = ["AnomalyDetector", "ImageClassifier", "UserError"]
 
-_CLASSES_FILE = "classes.npy"
+migrations.allow_former_pickles()
 
 
 class _InvalidInput(UserError, ValueError):
@@ -50,21 +49,7 @@ def _as_a_library() -> Iterator[None]:
         raise
 
 
-class ImageClassifier(ClassifierMixin, BaseEstimator):
-    """Images are an array [N, H, W] or [N, H, W, C], or a list of paths, PIL images or arrays.
-
-    Args:
-        config: A config's name, or a .py file, as `launch.train` takes it.
-        settings: The config's fields to change. `use_all_labels` is true unless it is among them.
-        workdir: Where `fit` keeps logs, checkpoints and a report, and resumes. With None, it
-            writes nothing.
-
-    Attributes:
-        classes_: The labels, in the order of `predict_proba`'s columns.
-    """
-
-    _reference: Reference | None
-
+class _Estimator(BaseEstimator):
     def __init__(
         self,
         config: str | Path = "pretrained_tick",
@@ -75,35 +60,100 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         self.settings = settings
         self.workdir = workdir
 
+    def _require_kind(self, config: RunConfig) -> None:
+        if config.needs_classes != isinstance(self, ClassifierMixin):
+            other = "ImageClassifier" if config.needs_classes else "AnomalyDetector"
+            raise UserError(f"That config is for launch.estimator.{other}.")
+
+    def _learn(self, source: Source, pool: Any) -> None:
+        settings = {"use_all_labels": True, **(self.settings or {}), "data": in_memory.NAME}
+        settings |= {} if pool is None else {"unlabelled": in_memory.NAME}
+        if self.workdir is None:
+            chosen = run.choose(str(self.config), settings)
+            self._require_kind(chosen.config)
+            data = own_data.load(chosen.config, None, source, pool)
+            self._predictor = run.learn(Record.new(chosen, data.description), data)[0]
+        else:
+            chosen, path = run.resolve(str(self.config), settings, str(self.workdir))
+            self._require_kind(chosen.config)
+            self._predictor = run.train(chosen, Workdir(path), source, pool)[0]
+
     @_as_a_library()
-    def fit(self, X: Any, y: Any) -> Self:
+    def maps(self, X: Any) -> Float[np.ndarray, "N h w"]:
+        """Over the whole image: how unusual each place is, or its support for the image's label."""
+        return self._fitted.maps(self._fitted.prepare(X))
+
+    def save(self, path: str | Path) -> None:
+        """Write the model to a new or empty folder, which `load` and the commands can open."""
+        predictor, folder = self._fitted, Workdir(path)
+        if folder.path.exists() and any(folder.path.iterdir()):
+            raise UserError(f"{folder.path} is not empty. Save to a new folder.")
+        if isinstance(self, ImageClassifier):
+            _write_classes(folder, self.classes_)
+        predictor.save(folder)
+
+    @classmethod
+    def load(cls, path: str | Path, trust_code: bool = False) -> Self:
+        """What `save` wrote, or a run of `launch.train`, whose labels are its classes' names.
+
+        Args:
+            trust_code: Run the workdir's config.py even if no run of yours wrote it.
+        """
+        predictor = Predictor.load(folder := Workdir(path, trust_code))
+        chosen = predictor.record.choice
+        settings = {name: value for name, value in vars(chosen.config).items() if name != "data"}
+        settings = {name: value for name, value in settings.items() if value != in_memory.NAME}
+        model = cls(chosen.file or chosen.name, settings)
+        model._require_kind(chosen.config)
+        model._predictor = predictor
+        if isinstance(model, ImageClassifier):
+            model.classes_ = _read_classes(folder, predictor.class_names)
+        return model
+
+    @property
+    def _fitted(self) -> Predictor:
+        check_is_fitted(self)
+        return self._predictor
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_predictor")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.two_d_array, tags.input_tags.three_d_array = False, True
+        return tags
+
+
+class ImageClassifier(ClassifierMixin, _Estimator):
+    """Images are an array [N, H, W] or [N, H, W, C], or a list of paths, PIL images or arrays.
+
+    Args:
+        config: A config's name, or a .py file, as `launch.train` takes it.
+        settings: The config's fields to change. `use_all_labels` is true unless it is among them.
+        workdir: Where `fit` keeps logs, checkpoints and a report, and resumes or refits. With
+            None, it writes nothing but the cache of tokens.
+
+    Attributes:
+        classes_: The labels, in the order of `predict_proba`'s columns.
+    """
+
+    @_as_a_library()
+    def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
         """Fit to the images `X` and their labels `y`, of any type that can be sorted.
 
-        The number -1 marks an unlabelled image, unless it is one of only two labels.
+        The number -1 marks an unlabelled image, unless it is one of only two labels. `groups` has
+        each image's patient or object, whose images are held out together.
         """
-        settings = {"use_all_labels": True, **(self.settings or {}), "data": in_memory.NAME}
-        images, y, pool = in_memory.without_unlabelled(in_memory.gathered(X), y)
-        if pool is not None:
-            settings["unlabelled"] = in_memory.NAME
-        chosen = run.choose(str(self.config), settings)
-        classes, data = _dataset(chosen.config, images, y, pool)
-        if self.workdir is None:
-            fitted = self._keep(*run.in_memory(chosen, data), None, classes)._assessor
-            fitted.reference, _ = uncertainty.fit(
-                fitted.model, fitted.state, data, fitted.temperature
-            )
-            self._reference = fitted.reference
-            return self
-        folder = Workdir(self.workdir)
-        run.train(chosen, folder, data)
-        _write_classes(folder, classes)
-        return self._keep(*_read(folder), classes)
+        classes, source, pool, _ = _source(X, y, groups)
+        self._learn(source, pool)
+        if self.workdir is not None:
+            _write_classes(Workdir(self.workdir), classes)
+        self.classes_ = classes
+        return self
 
     @_as_a_library()
     def predict_log_proba(self, X: Any) -> Float[np.ndarray, "N K"]:
-        images, model, state = self._prepared(X), self._assessor.model, self._assessor.state
-        log_probs = model.log_probs(state, Split(images, np.zeros(len(images), np.int32)))
-        return log_softmax(log_probs.astype(float) / (self._checkpoint.temperature or 1), axis=1)
+        return self._fitted.judge(self._fitted.prepare(X)).log_probs
 
     def predict_proba(self, X: Any) -> Float[np.ndarray, "N K"]:
         return np.exp(self.predict_log_proba(X))
@@ -115,112 +165,129 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
     @_as_a_library()
     def predict_uncertainty(self, X: Any, coverage: float = DEFAULT_COVERAGE) -> Uncertainty:
         """What `launch.predict --uncertainty` writes, with classes in the order of `classes_`."""
-        images = self._prepared(X)
-        return self._assessor.uncertainty(images, coverage)
+        return self._fitted.uncertainty(self._fitted.prepare(X), coverage)
+
+    @_as_a_library()
+    def accept(self, X: Any, max_error: float) -> Bool[np.ndarray, " N"]:
+        """Which predictions can go unchecked, as `launch.predict --max_error` decides."""
+        return self._fitted.accept(self._fitted.prepare(X), max_error)
 
     @_as_a_library()
     def suggest(self, X: Any, count: int) -> Int[np.ndarray, " M"]:
         """The places in `X` of up to `count` images to label next, as `launch.suggest` chooses."""
-        images = self._prepared(X)
-        return labelling.suggest(self._assessor, images, count)
+        return self._fitted.suggest(self._fitted.prepare(X), count)
 
     @_as_a_library()
-    def audit(self, X: Any, y: Any, folds: int = DEFAULT_FOLDS) -> Audit:
-        """What `launch.audit` writes, for the images and labels that `fit` was given."""
-        check_is_fitted(self)
-        gathered = in_memory.gathered(X)
-        places = np.asarray(in_memory.without_unlabelled(np.arange(len(gathered)), y)[0])
-        images, y, pool = in_memory.without_unlabelled(gathered, y)
-        if isinstance(images, Pictures):
-            images = dataclasses.replace(images, ids=[*map(str, range(len(images)))])
-        _, data = _dataset(self._record.choice.config, images, y, pool)
-        if data.description.fingerprint != self._record.data.fingerprint:
+    def audit(self, X: Any, y: Any, folds: int = DEFAULT_FOLDS, groups: Any = None) -> Audit:
+        """What `launch.audit` writes, for the images, labels and groups that `fit` was given."""
+        audit.require_folds(folds)
+        predictor, (_, source, pool, places) = self._fitted, _source(X, y, groups)
+        record = predictor.record
+        data = own_data.load(record.choice.config, record.data, source, pool)
+        if data.description.fingerprint != record.data.fingerprint:
             raise UserError("An audit needs the images and labels of `fit`, in the same order.")
-        found = labelling.audit(self._record.choice, self._assessor, data, self.classes_, folds)
-        return found._replace(id=places[found.id.astype(int)])
+        data = fitting.grouped(data, predictor.encoder)
+        found = audit.audit(record, predictor.scorer, predictor.fit, data, folds)
+        of_name = dict(zip(predictor.class_names, self.classes_, strict=True))
+        label, suggested = (
+            np.array([*map(of_name.get, x)], self.classes_.dtype) for x in found[1:3]
+        )
+        return Audit(places[found.id.astype(int)], label, suggested, found.suspicion)
 
-    def save(self, path: str | Path) -> None:
-        """Write the model to a new or empty folder, which `load` and the commands can open."""
-        check_is_fitted(self)
-        folder, model = Workdir(path), self._assessor.model
-        if folder.path.exists() and any(folder.path.iterdir()):
-            raise UserError(f"{folder.path} is not empty. Save to a new folder.")
-        _write_classes(folder, self.classes_)
-        folder.write(self._record, model.config.used_values(model.task))
-        with checkpoints.Saver(folder.checkpoints) as saver:
-            saver.save(self._checkpoint)
-        if self._reference:
-            reference.write(folder.checkpoints, int(self._checkpoint.state.step), self._reference)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_record" in state:
+            state["_predictor"] = Predictor(*migrations.unpickled(state))
+        super().__setstate__(state)
 
-    @classmethod
-    def load(cls, path: str | Path) -> Self:
-        """What `save` wrote, or a run of `launch.train`, whose labels are its classes' names."""
-        folder = Workdir(path)
-        record, checkpoint, saved = _read(folder)
-        chosen, file = record.choice, folder.path / _CLASSES_FILE
-        classes = np.load(file) if file.exists() else np.array(record.data.class_names)
-        settings = {name: value for name, value in vars(chosen.config).items() if name != "data"}
-        settings = {name: value for name, value in settings.items() if value != in_memory.NAME}
-        return cls(chosen.file or chosen.name, settings)._keep(record, checkpoint, saved, classes)
 
-    def _keep(
-        self, record: Record, checkpoint: Checkpoint, saved: Reference | None, classes: np.ndarray
-    ) -> Self:
-        self.__dict__.pop("_assessor", None)
-        self._record, self._checkpoint, self._reference = record, checkpoint, saved
-        self.classes_ = classes
+class AnomalyDetector(OutlierMixin, _Estimator):
+    """Learns from normal images alone. Its arguments are those of `ImageClassifier`."""
+
+    def __init__(
+        self,
+        config: str | Path = "pretrained_anomaly",
+        settings: Mapping[str, Any] | None = None,
+        workdir: str | Path | None = None,
+    ) -> None:
+        super().__init__(config, settings, workdir)
+
+    @_as_a_library()
+    def fit(self, X: Any, y: Any = None, groups: Any = None) -> Self:
+        """Every image of `X` is taken as normal, and `y` is ignored."""
+        self._learn(_source(X, None, groups, is_normal=True)[1], None)
         return self
 
-    def _prepared(self, images: Any) -> uncertainty.Pixels:
-        check_is_fitted(self)
-        return splits.prepared_like(in_memory.gathered(images), self._record.data, "The images")
+    @_as_a_library()
+    def score_samples(self, X: Any) -> Float[np.ndarray, " N"]:
+        """Minus the novelty, so lower is more unusual."""
+        return -self._fitted.novelty(self._fitted.prepare(X))
 
-    @functools.cached_property
-    def _assessor(self) -> Assessor:
-        model, checkpoint = self._record.model(), self._checkpoint
-        state = model.with_frozen(checkpoint.state)
-        return Assessor(model, state, checkpoint.temperature, self._reference)
+    @property
+    @_as_a_library()
+    def offset_(self) -> float:
+        """Minus the threshold of `false_alarm_rate`."""
+        if (threshold := self._fitted.reference.novelty_threshold) is None:
+            raise UserError(anomalies.too_few(self._fitted))
+        return -threshold
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in super().__getstate__().items() if k != "_assessor"}
+    def decision_function(self, X: Any) -> Float[np.ndarray, " N"]:
+        """Negative for an anomaly."""
+        return self.score_samples(X) - self.offset_
 
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.two_d_array, tags.input_tags.three_d_array = False, True
-        return tags
-
-
-def _dataset(
-    config: Config, images: Any, labels: Any, pool: Any
-) -> tuple[np.ndarray, splits.Dataset]:
-    """The classes, and the splits."""
-    classes, numbers = _numbered(labels)
-    names, raw = tuple(map(str, classes)), Raw(images, numbers, "The training set")
-    data = splits.load(config, Source({"train": raw}, names))
-    data = data._replace(description=data.description._replace(class_labels=names))
-    return classes, unlabelled.added(data, config, pool)
+    def predict(self, X: Any) -> Int[np.ndarray, " N"]:
+        """1 for a normal image, and -1 for an anomaly."""
+        return np.where(self.decision_function(X) < 0, -1, 1)
 
 
-def _numbered(labels: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct labels in order, and each label's place among them."""
-    labels = column_or_1d(labels, warn=True)
-    if missing := [row for row, label in enumerate(labels) if label is None or label != label]:
-        raise UserError(f"The label of image {missing[0]} is missing.")
-    if any(label == "-1" for label in labels.tolist()):
-        notice('Warning: the text "-1" is taken as a class. Only the number -1 means unlabelled.')
-    return np.unique(labels, return_inverse=True)
+def _source(
+    X: Any, y: Any, groups: Any, is_normal: bool = False
+) -> tuple[np.ndarray, Source, Any, np.ndarray]:
+    """The classes, the labelled images, any unlabelled ones, and the former's places in `X`."""
+    images = in_memory.gathered(X)
+    y = np.full(len(images), "normal") if is_normal else y
+    given = column_or_1d(np.asarray(y, object), warn=True)
+    for name, column in ("label", given), ("group", given if groups is None else groups):
+        if np.shape(column) != (len(images),):
+            raise UserError(
+                f"Expected a {name} for each of {len(images)} images, given {len(column)}."
+            )
+    # pandas.NA is neither equal nor unequal to itself.
+    if missing := [row for row, x in enumerate(given) if x is None or str(x == x) != "True"]:
+        raise UserError(
+            f"The label of image {missing[0]} is missing. -1 marks an unlabelled image."
+        )
+    is_pool = np.array([isinstance(x, numbers.Real) and x == -1 for x in given], bool)
+    # Among words, NumPy turns the number into text.
+    if not any(isinstance(x, str) and x.isdecimal() for x in given):
+        is_pool |= given == "-1"
+    # Beside only one other label, as in the common -1 and 1, it is a class.
+    is_pool &= len(set(given[~is_pool])) != 1
+    if is_pool.all():
+        raise UserError("Every label is -1, which means unlabelled. Two classes need a label each.")
+    places = np.flatnonzero(~is_pool)
+    labels = np.array(given[places].tolist()) if is_pool.any() else column_or_1d(y)
+    if all(isinstance(label, numbers.Real) for label in labels):
+        check_classification_targets(np.array(labels.tolist()))
+    classes, indices = np.unique(labels, return_inverse=True)
+    texts = None if groups is None else np.asarray(groups).astype(str)[places]
+    raw = Raw(in_memory.taken(images, places), indices, "The training set", texts)  # type: ignore[arg-type]
+    pool = in_memory.taken(images, np.flatnonzero(is_pool)) if is_pool.any() else None
+    return classes, Source({"train": raw}, tuple(map(str, classes))), pool, places
 
 
 def _write_classes(folder: Workdir, classes: np.ndarray) -> None:
     """Labels that NumPy could only pickle are saved as their text."""
     plain = np.array(classes.tolist()) if classes.dtype == object else classes
-    with replacing(folder.path / _CLASSES_FILE) as file:
+    with replacing(folder.classes_file) as file:
         np.save(file, plain.astype(str) if plain.dtype == object else plain, allow_pickle=False)
 
 
-def _read(folder: Workdir) -> tuple[Record, Checkpoint, Reference | None]:
-    model, checkpoint = folder.load()
-    temperature = validation.saved_temperature(model, checkpoint, folder)
-    state = jax.device_get(model.without_frozen(checkpoint.state))
-    saved = reference.read(folder.checkpoints, int(state.step))
-    return folder.read(), checkpoint._replace(state=state, temperature=temperature), saved
+def _read_classes(folder: Workdir, names: tuple[str, ...]) -> np.ndarray:
+    try:
+        classes = np.load(folder.classes_file)
+    except FileNotFoundError:
+        return np.array(names)
+    except (ValueError, EOFError) as error:
+        raise UserError(f"{folder.classes_file} is damaged: {error}") from None
+    # A kill during a refit can leave the last fit's.
+    return classes if tuple(map(str, classes)) == names else np.array(names)

@@ -35,6 +35,13 @@ def _entries(study: Study, scale: Scale, shared: Sequence[str]) -> list[Entry]:
     ]
 
 
+def _as_published(result: dict[str, Any]) -> dict[str, Any]:
+    """The papers score every test image, with those that copy a training image."""
+    return result | {
+        key: result.get(f"{key}_with_copies", result[key]) for key in ("error", "nlpd")
+    }
+
+
 def _heading(study: Study, scale: Scale, finished: Finished, shared: Sequence[str]) -> str:
     workdirs = next(iter(finished.workdirs.values()))
     record, changes = workdirs[0].read(), "".join(f", with `{argument}`" for argument in shared)
@@ -76,7 +83,10 @@ def main(arguments: Sequence[str]) -> None:
         notice("No accelerator was found: on a CPU, the paper's size takes days to weeks.")
     finished = Finished(
         scale.dataset,
-        sweep.run(entries, seeds.value, folder),
+        {
+            label: [*map(_as_published, runs)]
+            for label, runs in sweep.run(entries, seeds.value, folder).items()
+        },
         {e.label: [e.run_at(offset, folder)[1] for offset in range(seeds.value)] for e in entries},
         {e.label: e.run_at(0, folder)[0].config for e in entries},
     )

@@ -10,32 +10,30 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from launch import predictor
-from launch.report.predictions import csv_path, write_table
+from launch.inference import suggestions
+from launch.inference.predictor import Predictor
+from launch.report.predictions import write_table
 from launch.runtime import command
 from launch.runtime.console import notice
-from launch.runtime.storage import require_not_data
-from launch.training import labelling
-from launch.workdir.folder import Workdir
+from launch.workdir import folder
+from launch.workdir.outputs import Output
 
 
 def main(arguments: Sequence[str]) -> None:
     values = flags.FlagValues()
-    folder = flags.DEFINE_string("workdir", None, "The run's folder.", values, required=True)
+    workdir, output = folder.define_flags(values), Output(values, "A .csv file.", ".csv")
     source = flags.DEFINE_string("data", None, "The images to choose from.", values, required=True)
     count = flags.DEFINE_integer("count", 20, "How many to choose.", flag_values=values)
-    output = flags.DEFINE_string("output", None, "A .csv file.", values, required=True)
     command.parse(values, arguments, __doc__)
-    labelling.require_count(count.value)
-    path = csv_path(output.value)
-    require_not_data(path, source.value)
-    require_not_data(path, Workdir(folder.value).read().choice.config.data)
+    suggestions.require_count(count.value)
+    output.require_free(workdir(), source.value)
 
-    classifier = predictor.load(folder.value)
-    ids, images = classifier.read(source.value)
-    rows = classifier.suggest(images, count.value)
-    write_table(path, {"id": [ids[row] for row in rows]})
-    notice(f"Wrote the ids of {len(rows):,} images to {path}.")
+    predictor = Predictor.load(workdir())
+    ids, images = predictor.read(source.value)
+    rows = predictor.suggest(images, count.value)
+    with output.opened() as file:
+        write_table(file, {"id": [ids[row] for row in rows]})
+    notice(f"Wrote the ids of {len(rows):,} images to {output.path}.")
 
 
 if __name__ == "__main__":

@@ -3,51 +3,25 @@
     python -m launch.train --config=NAME [--workdir=DIR] [--config.FIELD=VALUE ...]
     python -m launch.train --workdir=DIR [--config.steps=N]
 
-The second resumes the run in DIR with its own settings, or extends it. With --config,
---help lists that config's fields.
+The second resumes the run in DIR with its own settings, extends it, or fits a closed-form run
+again to its changed data. With --config, --help lists that config's fields.
 """
 
 import dataclasses
 import json
 from collections.abc import Sequence
-from typing import Any
 
 from absl import flags
 
 from launch.configs import choice, presets
 from launch.configs.choice import Choice
 from launch.data import in_memory
+from launch.inference import results
+from launch.runs import run
 from launch.runtime import cluster, command, devices, hosts
 from launch.runtime.console import UserError, notice
-from launch.training import run
-from launch.workdir import migrations, record
-from launch.workdir.folder import Workdir, default_path
-
-
-def _as_begun(name: str, overrides: dict[str, Any], folder: str | None) -> dict[str, Any]:
-    """`overrides`, with the former defaults if an earlier release began this command's run."""
-    if folder:
-        begun = Workdir(folder).begun()
-        return migrations.as_begun(name, overrides, begun) if begun else overrides
-    for version in range(1, record.FORMAT_VERSION):
-        former = migrations.former_defaults(name, overrides, version) | overrides
-        if former == overrides:
-            continue
-        begun = Workdir(default_path(run.choose(name, former))).begun()
-        if begun and begun.first_format_version == version:
-            return former
-    return overrides
-
-
-def _resolve(name: str, overrides: dict[str, Any], folder: str | None) -> tuple[Choice, Workdir]:
-    """The config and its workdir. Only the writer looks at the folders."""
-    with hosts.together():
-        found = _as_begun(name, overrides, folder) if devices.is_writer() else None
-        settings = record.with_tuples(hosts.exchange(found)[0]) | overrides
-        chosen = run.choose(name, settings)
-    if settings != overrides and chosen.config != run.choose(name, overrides).config:
-        notice(f"The run keeps the settings that {chosen.name} had in the release that began it.")
-    return chosen, Workdir(folder or default_path(chosen))
+from launch.workdir import record
+from launch.workdir.folder import Workdir
 
 
 def _saved_choice(workdir: Workdir) -> Choice:
@@ -58,7 +32,7 @@ def _saved_choice(workdir: Workdir) -> Choice:
             raise UserError(
                 f"{workdir.path} was fitted to images in memory: ImageClassifier.fit resumes it."
             )
-        return parsed.record(workdir.code_file).choice
+        return workdir.read(parsed).choice
 
 
 def _warn_if_slow(chosen: Choice) -> None:
@@ -76,6 +50,7 @@ def main(arguments: Sequence[str]) -> None:
     values = flags.FlagValues()
     name = flags.DEFINE_string("config", None, "A config's name, or your own .py file.", values)
     folder = flags.DEFINE_string("workdir", None, "By default runs/NAME-HASH.", values)
+    trust = flags.DEFINE_bool("trust_code", False, "Run the config.py of someone else's.", values)
     cluster.define_flags(values)
     try:
         values(["", *arguments], known_only=True)
@@ -87,14 +62,15 @@ def main(arguments: Sequence[str]) -> None:
     if name.value is not None:
         choice.define_flags(choice.choose(name.value).config, values)
         command.parse(values, arguments, usage)
-        chosen, workdir = _resolve(name.value, choice.overrides(values), folder.value)
+        chosen, path = run.resolve(name.value, choice.overrides(values), folder.value)
+        workdir = Workdir(path, trust.value)
     elif folder.value:
-        workdir = Workdir(folder.value)
+        workdir = Workdir(folder.value, trust.value)
         saved = _saved_choice(workdir)
         choice.define_flags(saved.config, values)
         command.parse(values, arguments, usage)
         config = dataclasses.replace(saved.config, **choice.overrides(values))
-        chosen = run.located(saved._replace(config=config))
+        chosen = record.located(saved._replace(config=config))
     else:
         if wants_help:
             command.parse(values, arguments, usage)
@@ -103,9 +79,10 @@ def main(arguments: Sequence[str]) -> None:
             + presets.listing()
         )
     _warn_if_slow(chosen)
-    result = run.train(chosen, workdir)
+    _, result = run.train(chosen, workdir)
     if devices.is_writer():
         print(json.dumps(result, indent=2))
+    notice(results.summary(result))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     cache = tempfile.mkdtemp(prefix="bda-jax-tests-")
     atexit.register(shutil.rmtree, cache, ignore_errors=True)
     os.environ["BDA_JAX_CACHE"] = cache
+    os.environ["XDG_STATE_HOME"] = f"{cache}/state"
     os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{cache}/compiled"
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"

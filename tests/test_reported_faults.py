@@ -5,10 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bda_jax import TrainState
+from bda_jax import TrainState, metrics
 from bda_jax._core import losses
 from launch import configs
-from launch.data.arrays import Split
 from launch.training.model import Model
 from tests import tiny
 
@@ -64,14 +63,13 @@ def test_the_last_two_of_ten_images_count_with_batches_of_four():
             def predict(key, state, images):
                 return jnp.log(jnp.tile(jnp.array([0.9, 0.1]), (len(images), 1)))
 
-            return tiny.algorithm("plain")._replace(predict=predict)
+            return tiny.algorithm("plain")._replace(predict=predict, features=None)
 
-    class Data:
-        image_shape, class_counts = tiny.SHAPE, (1, 1)
-        num_unlabelled = 0
-
-    model = Model(Guesser(batch_size=1), Data, 1)  # It scores four batches' worth at a time.
-    test = Split(np.zeros((10, *tiny.SHAPE), np.uint8), np.int32([0] * 8 + [1] * 2))
-    scores = model.scores(TrainState(0, None), test)
+    task = configs.Task(
+        image_shape=tiny.SHAPE, class_counts=(1, 1), schedule_steps=1, dtype="f4", axis_name=None
+    )
+    model = Model(Guesser(batch_size=1), task)  # It scores four batches' worth at a time.
+    log_probs = model.log_probs(TrainState(0, None), np.zeros((10, *tiny.SHAPE), np.uint8))
+    scores = metrics.classification_scores(log_probs, np.int32([0] * 8 + [1] * 2))
     assert scores["error"] == 0.2
     assert scores["nlpd"] == pytest.approx(-0.8 * np.log(0.9) - 0.2 * np.log(0.1))

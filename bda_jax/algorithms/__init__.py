@@ -3,7 +3,6 @@
 from bda_jax.algorithms.auxiliary_classifier import acgan
 from bda_jax.algorithms.bayesian_augmentation import gmcem
 from bda_jax.algorithms.flip_averaging import with_flip_averaging
-from bda_jax.algorithms.frozen_features import on_features
 from bda_jax.algorithms.missing_labels import with_missing_labels
 from bda_jax.algorithms.supervised import plain
 from bda_jax.algorithms.weight_averaging import with_weight_averaging
@@ -11,7 +10,6 @@ from bda_jax.algorithms.weight_averaging import with_weight_averaging
 __all__ = [
     "acgan",
     "gmcem",
-    "on_features",
     "plain",
     "with_flip_averaging",
     "with_missing_labels",

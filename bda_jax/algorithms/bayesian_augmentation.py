@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from bda_jax._core.schedules import fraction_schedule
 from bda_jax.algorithms import estimators, gmcem_step, learning, synthesis
 from bda_jax.algorithms.learning import Stream
 from bda_jax.algorithms.synthesis import Draw, JointBatch
-from bda_jax.augmentations import Augmentation, LabelAugmentation, with_mixing
+from bda_jax.augmentations import Augmentation, LabelAugmentation
 from bda_jax.augmentations.base import augment
 from bda_jax.interfaces import (
     Algorithm,
@@ -54,7 +54,6 @@ def gmcem(
     held_out_fraction: float = 0.0,
     augmentation: Augmentation | LabelAugmentation | None = None,
     real_augmentation: Augmentation | None = None,
-    mixed_share: optax.ScalarOrSchedule = 0.0,
     label_smoothing: float = 0.0,
     real_statistics: bool = False,
     class_frequencies: Float[ArrayLike, " K"] | None = None,
@@ -88,7 +87,6 @@ def gmcem(
         augmentation: Applied to the samples that the classifier learns from.
         real_augmentation: Applied to the real images that it learns from. The authenticator and
             the generator see them unchanged.
-        mixed_share: Short for `augmentations.with_mixing(augmentation, mixed_share)`.
         label_smoothing: The fraction of each of the classifier's targets that is made uniform.
         real_statistics: Take the classifier's batch statistics from real images only.
         class_frequencies: How often each label is drawn; uniform by default.
@@ -107,14 +105,10 @@ def gmcem(
     if not 0 <= held_out_fraction < 1:
         raise ValueError(f"held_out_fraction must be in [0, 1), given {held_out_fraction}")
     require_fraction(label_smoothing=label_smoothing)
-    if isinstance(augmentation, LabelAugmentation) and mixed_share != 0:
-        raise ValueError("expected mixed_share or an augmentation that changes labels, given both")
     on_samples_only = synthetic_weight == 1 and not real_statistics
     compose: _Compose = partial(_join, on_samples_only, real_statistics)
-    if mixed_share != 0:
-        compose = _augmenting(compose, with_mixing(None, mixed_share), Stream.MIXING, axis_name)
     if augmentation is not None:
-        compose = _augmenting(compose, augmentation, Stream.AUGMENTATION, axis_name)
+        compose = _augmenting(compose, augmentation, axis_name)
     if real_augmentation is not None:
         compose = _augmenting_real(compose, real_augmentation)
     if label_smoothing:
@@ -182,12 +176,10 @@ def _join(
 
 
 def _augmenting(
-    compose: _Compose,
-    augmentation: Augmentation | LabelAugmentation,
-    stream: Stream,
-    axis_name: str | None,
+    compose: _Compose, augmentation: Augmentation | LabelAugmentation, axis_name: str | None
 ) -> _Compose:
     """`compose`, of the augmented samples."""
+    stream = Stream.MIXING if isinstance(augmentation, LabelAugmentation) else Stream.AUGMENTATION
 
     def augmented(keys: Keys, batch: Batch, draw: Draw, step: Step) -> JointBatch:
         images, label_probs, regulariser = draw.samples
@@ -216,6 +208,7 @@ def _smoothing(compose: _Compose, amount: float) -> _Compose:
 
 def _with_running_statistics(classifier: Classifier) -> Classifier:
     """For a batch of samples alone, where real statistics can only be the running ones."""
-    return classifier._replace(
-        apply=lambda *inputs: learning.apply_independently(classifier, *inputs[:-1])
-    )
+    if not classifier.has_batch_statistics:
+        return classifier
+    outside_training: Callable[..., Any] = classifier.apply
+    return classifier._replace(apply=lambda *inputs: outside_training(*inputs[:-1], False))

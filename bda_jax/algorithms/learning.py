@@ -17,7 +17,6 @@ from bda_jax.interfaces import (
     Images,
     Keys,
     Learner,
-    Mask,
     Metrics,
     ModelState,
     Params,
@@ -124,36 +123,14 @@ def views(classifier: Classifier) -> dict[str, Any]:
     return {"latent": of_state(classifier.latent), "features": of_state(classifier.features)}
 
 
-def apply_independently(
-    classifier: Classifier,
-    params: Params,
-    state: ModelState,
-    keys: Keys,
-    images: Images,
-    mask: Mask,
-) -> tuple[Float[Array, "S B K"], ModelState]:
-    """Logits that do not depend on the batch: training's, unless it has batch statistics.
-
-    Training draws far fewer samples than prediction, and they are enough for a sum over images.
-    """
-
-    def apply(state: ModelState, train: bool = True) -> tuple[Float[Array, "S B K"], ModelState]:
-        return classifier.apply(params, state, keys, images, mask, train)
-
-    has_statistics = classifier.has_batch_statistics
-    if has_statistics is None and jax.tree.leaves(state):
-        traced = jax.make_jaxpr(lambda state: apply(state)[1])(state).jaxpr
-        has_statistics = traced.outvars != traced.invars
-    return apply(state, not has_statistics)
-
-
 def objective(
     classifier: Classifier, num_train: int, key: PRNGKeyArray, state: TrainState, batch: Batch
 ) -> Float[Array, " B"]:
     """See `Algorithm.objective`."""
     (params, model_state, _), batch = state.classifier, batch.labelled()
-    exact = classifier._replace(apply=classifier.apply_exact or classifier.apply)
-    keys = index_keys(key, batch.ids)
-    logits, _ = apply_independently(exact, params, model_state, keys, batch.images, batch.mask)
+    apply, keys = classifier.apply_exact or classifier.apply, index_keys(key, batch.ids)
+    # Training draws far fewer samples than prediction, and they are enough for a sum over images.
+    train = not classifier.has_batch_statistics
+    logits, _ = apply(params, model_state, keys, batch.images, batch.mask, train)
     penalty = classifier.penalty(params) / num_train
     return jnp.where(batch.mask, losses.cross_entropy(logits, batch.labels) + penalty, 0)

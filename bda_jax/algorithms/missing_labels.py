@@ -14,6 +14,7 @@ from bda_jax.interfaces import Algorithm, Batch, Metrics, TrainState
 
 _MOMENTUM = 0.98
 _TEMPERATURE = 0.25
+_POOL_POWER = 0.8
 _LEAST_CONFIDENCE = 0.8
 """A floor under the labelled images' confidence, so that an untrained classifier labels nothing."""
 
@@ -30,10 +31,11 @@ def with_missing_labels(
 
     With p(t | x) from the classifier and m(t) its running mean over unlabelled images,
 
-        q(t | x) is proportional to p(t | x) class_frequencies(t) / m(t),
+        q(t | x) is proportional to p(t | x) f(t) / m(t),   f = m^0.8 class_frequencies^0.2.
 
-    which stops one class from absorbing the others. The label is drawn from q, sharpened to a
-    temperature of 1/4. The image then takes part in the step like any other, if
+    f estimates the pool's own class frequencies. Its pull towards `class_frequencies` stops one
+    class from absorbing the others. The label is drawn from q, sharpened to a temperature of 1/4.
+    The image then takes part in the step like any other, if
 
         max_t q(t | x) - 1/K > threshold (c - 1/K),
 
@@ -45,10 +47,8 @@ def with_missing_labels(
     with the classifier's optimiser state.
 
     Args:
-        class_frequencies: Those expected of the unlabelled images; uniform by default.
+        class_frequencies: A first guess at the unlabelled images'; uniform by default.
     """
-    if algorithm.finish is not None:
-        raise ValueError("expected an algorithm of gradient steps, given a fit in one pass")
     require_fraction(threshold=threshold)
     log_prior = jax.nn.log_softmax(synthesis.label_logits(num_classes, class_frequencies))
 
@@ -71,7 +71,8 @@ def with_missing_labels(
         latest = batch_mean(probs, jnp.broadcast_to(is_missing, probs.shape), axis_name)
         mean_probs = _MOMENTUM * mean_probs + (1 - _MOMENTUM) * latest
         mean_probs /= mean_probs.sum()
-        log_q = jax.nn.log_softmax(log_p + log_prior - jnp.log(mean_probs + 1e-8))
+        log_ratio = (1 - _POOL_POWER) * (log_prior - jnp.log(mean_probs + 1e-8))
+        log_q = jax.nn.log_softmax(log_p + log_ratio)
         drawn = jax.vmap(jax.random.categorical)(keys, log_q / _TEMPERATURE)
 
         confidence = batch_mean(probs.max(axis=0), batch.labelled().mask, axis_name)

@@ -14,8 +14,6 @@ def with_weight_averaging(algorithm: Algorithm, decay: float) -> Algorithm:
     Batch statistics are averaged too. The state's `classifier` is the average, and its
     `optimizer_state` is the `Learner` that is trained.
     """
-    if algorithm.finish is not None:
-        raise ValueError("expected an algorithm of gradient steps, given a fit in one pass")
     if not 0 <= decay < 1:
         raise ValueError(f"the weight average's decay must be in [0, 1), given {decay}")
 

@@ -43,7 +43,7 @@ def with_mixing(
     Args:
         probability: That an image is mixed, or a schedule of the step.
     """
-    probability_at = fraction_schedule("the probability of mixing, mixed_share,", probability)
+    probability_at = fraction_schedule("the probability of mixing", probability)
 
     def apply(
         keys: Keys, batch: Batch, label_probs: LabelProbs, step: Step, axis_name: str | None

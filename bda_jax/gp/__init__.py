@@ -9,8 +9,6 @@ from bda_jax.gp.initialisation import choose_inducing_patches, warm_start
 from bda_jax.gp.invariances import learn_invariances
 from bda_jax.gp.layers import ConvLayer, SparseGP
 from bda_jax.gp.likelihoods import Gaussian, Likelihood, Softmax
-from bda_jax.gp.single_pass import one_pass
-from bda_jax.gp.tokens import token_gp
 from bda_jax.gp.variational import WhitenedGaussian
 from bda_jax.gp.wide import Stacked, WideLayer
 from bda_jax.gp.wrappers import as_classifier
@@ -35,9 +33,7 @@ __all__ = [
     "conv_gp_classifier",
     "elbo",
     "learn_invariances",
-    "one_pass",
     "parameter_labels",
     "tick_grid",
-    "token_gp",
     "warm_start",
 ]

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from bda_jax._core.checks import require_at_least
 from bda_jax.gp import laplace, strips
 from bda_jax.gp.exact import as_targets, moments
 from bda_jax.gp.features import Features
+from bda_jax.gp.held_out import leave_groups_out
 from bda_jax.gp.linalg import DEFAULT_JITTER
 from bda_jax.gp.strips import Strips
 from bda_jax.kernels import Kernel
@@ -58,40 +60,46 @@ class SparsePosterior(PyTree):
     def predict(self, x: ArrayLike) -> tuple[Float[Array, "N K"], Float[Array, "N K"]]:
         """The latent mean phi^T m, and the variance Kff - Qff + phi^T B^-1 phi."""
         features, residual = self.features.with_residual(x)
-        mean, variance = self._project(features)
-        return moments(mean, self.scale * (residual + variance))
+        mean, whitened = self._project(features)
+        return moments(mean, self.scale * (residual + jnp.sum(whitened**2, axis=1)))
 
     def leave_one_out(
-        self, x: ArrayLike, y: ArrayLike
+        self, x: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None
     ) -> tuple[Float[Array, "N K"], Float[Array, "N K"]]:
-        """`predict` at training examples, each given the others."""
+        """`predict` at training examples, each given the other examples, or the other `groups`."""
         if self.noise_variance is None:
             # With a covariance shared by the classes, the softmax's would be far too hopeful.
             raise ValueError("expected a Gaussian likelihood for leave-one-out, given the softmax")
         targets = as_targets(x, y, self.num_classes, self.weights.dtype)
-        return self._leave_one_out(*self.features.with_residual(x), targets)
+        features, residual = self.features.with_residual(x)
+        return self._leave_out(*self._project(features), residual, targets, groups)
 
     def patch_responses(self, x: ArrayLike) -> Float[Array, "N rows cols K"]:
         """The mean of g at each patch. Its weighted mean over patches is the predictive mean."""
         return self.features.patch_responses(self.weights, x)
 
-    def _project(self, features: Array) -> tuple[Float[Array, "N K"], Float[Array, " N"]]:
-        whitened = strips.solve(self.factor, features.T)
-        return matmul(features, self.weights), jnp.sum(whitened**2, axis=0)
+    def _project(self, features: Array) -> tuple[Float[Array, "N K"], Float[Array, "N F"]]:
+        """The mean, and rows W with W W^T = Phi B^-1 Phi^T."""
+        return matmul(features, self.weights), strips.solve(self.factor, features.T).T
 
-    def _leave_one_out(
-        self, features: Array, residual: Array, targets: Array
-    ) -> tuple[Array, Array]:
-        """With leverage h = v / s: m' = y - (y - m) / (1 - h), and v' = v / (1 - h)."""
-        assert self.noise_variance is not None
-        mean, variance = self._project(features)
-        one_minus_h = jnp.maximum(1 - variance / self.noise_variance, jnp.finfo(variance.dtype).eps)
-        mean = targets - (targets - mean) / one_minus_h[:, None]
-        return moments(mean, self.scale * (residual + variance / one_minus_h))
+    def _leave_out(
+        self, mean: Any, whitened: Any, residual: Any, targets: Any, groups: ArrayLike | None
+    ) -> tuple[Any, Any]:
+        """s times the targets' precision is I - W W^T / s, and s alpha is y - m."""
+        xp, noise = mean.__array_namespace__(), self.noise_variance
+
+        def precision(rows: np.ndarray) -> Any:
+            identity = xp.eye(rows.shape[1], dtype=mean.dtype)
+            block = identity - whitened[rows] @ whitened[rows].mT / noise
+            return xp.where(identity > 0, xp.maximum(block, xp.finfo(mean.dtype).eps), block)
+
+        with jax.default_matmul_precision("highest"):
+            mean, ratio = leave_groups_out(targets, targets - mean, precision, groups)
+        return moments(mean, self.scale * (residual + noise * (ratio - 1)))  # type: ignore[operator]
 
 
 def gaussian_posterior(
-    features: Features,
+    features: Any,
     statistics: Statistics,
     noise_variance: Float[Array, ""],
     num_classes: int | None,
@@ -162,7 +170,7 @@ class CollapsedGP(PyTree):
         return posterior.log_evidence - trace / (2 * self.noise_variance)
 
     def condition(self, x: ArrayLike, y: ArrayLike) -> SparsePosterior:
-        """The q(u) that maximises the bound. `one_pass` takes the data a batch at a time."""
+        """The q(u) that maximises the bound. `heads.sparse_gp` takes a batch at a time."""
         features = self._features()
         return self._posterior(features, features(x), x, y)
 

@@ -4,16 +4,17 @@ Equation numbers are those of Rasmussen and Williams (2006). Throughout, C = k(x
 alpha = C^-1 y.
 """
 
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax.scipy.linalg import cho_solve, solve_triangular
+from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, ArrayLike, Float
 
 from bda_jax._core.checks import require_at_least
 from bda_jax._core.losses import one_hot
+from bda_jax.gp.held_out import blocks_of, leave_groups_out
 from bda_jax.gp.linalg import cholesky, with_jitter
 from bda_jax.gp.responses import patch_responses
 from bda_jax.kernels import Kernel
@@ -78,10 +79,7 @@ class ExactGP(PyTree):
     def condition(self, x: ArrayLike, y: ArrayLike) -> "ExactPosterior":
         """The posterior given the data, with C factorised once for all predictions."""
         covariance, targets = self._covariance_and_targets(x, y)
-        factor = cholesky(covariance)
-        return ExactPosterior(
-            self, as_float(x), targets, factor, cho_solve((factor, True), targets)
-        )
+        return ExactPosterior(self, as_float(x), targets, *solve(covariance, targets)[:2])
 
     def _covariance_and_targets(
         self, x: ArrayLike, y: ArrayLike
@@ -100,8 +98,8 @@ class ExactPosterior(PyTree):
     """
 
     prior: ExactGP
-    inputs: Float[Array, "N ..."]
-    targets: Float[Array, "N K"]
+    inputs: Float[ArrayLike, "N ..."]
+    targets: Float[ArrayLike, "N K"]
     factor: Float[Array, "N N"]
     alpha: Float[Array, "N K"]
 
@@ -112,14 +110,13 @@ class ExactPosterior(PyTree):
         variance = self.prior.kernel.diag(x) - jnp.sum(whitened**2, axis=0)
         return moments(matmul(covariance.T, self.alpha), variance)
 
-    def leave_one_out(self) -> tuple[Float[Array, "N K"], Float[Array, "N K"]]:
-        """`predict` at each training input, given all the other examples (equation 5.12).
-
-        With d = diag(C^-1), the mean is y - alpha / d and the variance is 1 / d - noise.
-        """
-        precision = jnp.sum(_inverse(self.factor) ** 2, axis=0)
-        mean = self.targets - self.alpha / precision[:, None]
-        return moments(mean, 1 / precision - self.prior.noise_variance)
+    def leave_one_out(
+        self, groups: ArrayLike | None = None
+    ) -> tuple[Float[Array, "N K"], Float[Array, "N K"]]:
+        """`predict` at each training input, given the other examples, or the other `groups`."""
+        precision = blocks_of(_precision(self.factor))
+        mean, variance = leave_groups_out(self.targets, jnp.asarray(self.alpha), precision, groups)
+        return moments(mean, variance - self.prior.noise_variance)
 
     def patch_responses(self, x: ArrayLike) -> Float[Array, "N rows cols K"]:
         """The mean of g at each patch. Its weighted mean over patches is the predictive mean."""
@@ -147,31 +144,44 @@ def as_targets(
     return targets - 1 / num_classes
 
 
-def moments(mean: Float[Array, "N K"], variance: Float[Array, " N"]) -> tuple[Array, Array]:
-    """The mean, and the variance that its outputs share in the same shape."""
-    return mean, jnp.broadcast_to(jnp.maximum(variance, 0)[:, None], mean.shape)
+def moments(mean: Any, variance: Any) -> tuple[Any, Any]:
+    """The mean [N, K], and the variance [N] that its outputs share in the same shape."""
+    xp = mean.__array_namespace__()
+    return mean, xp.broadcast_to(xp.maximum(variance, 0)[:, None], mean.shape)
 
 
-def _inverse(factor: Float[Array, "N N"]) -> Float[Array, "N N"]:
-    return solve_triangular(factor, jnp.eye(len(factor), dtype=factor.dtype), lower=True)
+class Solution(NamedTuple):
+    """C's Cholesky factor, alpha, C^-1, and sum_k log N(y_k; 0, C)."""
+
+    factor: Any
+    alpha: Any
+    precision: Any
+    log_evidence: Any
+
+
+def solve(covariance: Float[Array, "N N"], y: Float[Array, "N K"]) -> Solution:
+    factor = cholesky(covariance)
+    whitened = solve_triangular(factor, y, lower=True)
+    log_determinant = 2 * jnp.sum(jnp.log(jnp.diagonal(factor)))
+    constant = y.size * jnp.log(2 * jnp.pi)
+    log_evidence = -(jnp.sum(whitened**2) + y.shape[1] * log_determinant + constant) / 2
+    alpha = solve_triangular(factor, whitened, trans=1, lower=True)
+    return Solution(factor, alpha, _precision(factor), log_evidence)
+
+
+def _precision(factor: Float[Array, "N N"]) -> Float[Array, "N N"]:
+    inverse = solve_triangular(factor, jnp.eye(len(factor), dtype=factor.dtype), lower=True)
+    return matmul(inverse.T, inverse)
 
 
 @jax.custom_jvp
 def _log_density(covariance: Float[Array, "N N"], y: Float[Array, "N K"]) -> Float[Array, ""]:
-    return _log_density_given(cholesky(covariance), y)
+    return solve(covariance, y).log_evidence
 
 
 @_log_density.defjvp
 def _log_density_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
     """Equation 5.9 takes one inverse, which is cheaper than differentiating the factorisation."""
-    factor, y = cholesky(primals[0]), primals[1]
-    alpha, inverse = cho_solve((factor, True), y), _inverse(factor)
-    gradient = (matmul(alpha, alpha.T) - y.shape[1] * matmul(inverse.T, inverse)) / 2
-    tangent = jnp.sum(gradient * tangents[0]) - jnp.sum(alpha * tangents[1])
-    return _log_density_given(factor, y), tangent
-
-
-def _log_density_given(factor: Float[Array, "N N"], y: Float[Array, "N K"]) -> Float[Array, ""]:
-    squares = jnp.sum(solve_triangular(factor, y, lower=True) ** 2)
-    log_determinant = 2 * jnp.sum(jnp.log(jnp.diagonal(factor)))
-    return -(squares + y.shape[1] * log_determinant + y.size * jnp.log(2 * jnp.pi)) / 2
+    _, alpha, precision, log_evidence = solve(*primals)
+    gradient = (matmul(alpha, alpha.T) - alpha.shape[1] * precision) / 2
+    return log_evidence, jnp.sum(gradient * tangents[0]) - jnp.sum(alpha * tangents[1])

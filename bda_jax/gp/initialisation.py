@@ -143,6 +143,8 @@ def _adapt_output(output: ConvLayer | SparseGP, new: ConvLayer | SparseGP) -> Co
         raise ValueError(
             f"expected one patch lengthscale, given {kernel.base.log_lengthscale.size}"
         )
+    if getattr(kernel.base, "active_dims", None):
+        raise ValueError("expected a patch kernel on all dimensions, given one with active_dims")
     # At stride 1, neither the shift nor the crop depends on the size of the image.
     size = np.multiply(geometry.patch_shape, geometry.dilation).tolist()
     shift = geometry.locations(size)[0] + np.array(geometry.patch_shape) // 2 * geometry.dilation

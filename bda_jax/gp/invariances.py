@@ -1,17 +1,16 @@
-"""Invariances learned by the marginal likelihood, for a sparse GP that is fitted in one pass."""
+"""Invariances learned by the marginal likelihood, for a collapsed GP."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float
 
 from bda_jax.gp.collapsed import CollapsedGP
 from bda_jax.gp.exact import as_targets
 from bda_jax.gp.features import Features
-from bda_jax.interfaces import Algorithm, Batch, Images, Metrics, TrainState
+from bda_jax.interfaces import Images, Labels
 from bda_jax.kernels import Invariant
 from bda_jax.kernels.distances import matmul
 from bda_jax.kernels.invariant import LOG_ZERO
@@ -47,7 +46,7 @@ class OrbitFeatures(Features):
 
 
 class OrbitGP(CollapsedGP, init=False):
-    """For `one_pass`: a `CollapsedGP` of an `Invariant` kernel, on `OrbitFeatures`."""
+    """A `CollapsedGP` of an `Invariant` kernel, on `OrbitFeatures`."""
 
     def _features(self) -> Features:
         assert isinstance(self.kernel, Invariant)
@@ -95,39 +94,13 @@ def _best_log_evidence(phi: Float[Array, "N F"], y: Float[Array, "N K"]) -> Floa
     return -y.size / 2 * jnp.min(jnp.log(scales) + jnp.log(variances).mean(1))
 
 
-def invariant_one_pass(
-    one_pass: Callable[[Callable], Algorithm],
-    build: Callable[[PRNGKeyArray, Images], CollapsedGP],
-    num_classes: int,
-    num_warps: int,
-) -> Algorithm:
-    """`one_pass(build)` for a `tick_grid`, with its kernel made `Invariant`.
-
-    `init` learns the ranges on its batch, from only some of the images, warps and inducing patches.
-    The steps' metrics give the ranges, in degrees and in per cent.
-    """
-
-    @jax.jit
-    def build_invariant(labels: Array, key: PRNGKeyArray, images: Images) -> CollapsedGP:
-        base = build(key, images)
-        kernel = Invariant(base.kernel, num_samples=min(num_warps, _MOST_LEARNING_WARPS))
-        few = base.inducing.replace(patches=base.inducing.patches[:_MOST_LEARNING_PATCHES])
-        small = CollapsedGP(kernel, few, num_classes=num_classes, jitter=base.jitter)
-        first = slice(_MOST_LEARNING_IMAGES)
-        learned = learn_invariances(small, images[first], labels[first]).kernel
-        invariant = learned.replace(num_samples=num_warps)
-        return OrbitGP(invariant, base.inducing, num_classes=num_classes, jitter=base.jitter)
-
-    algorithm = one_pass(build)
-
-    def init(key: PRNGKeyArray, batch: Batch) -> TrainState:
-        return one_pass(lambda *given: build_invariant(batch.labels, *given)).init(key, batch)
-
-    def step(key: PRNGKeyArray, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        ranges = state.classifier.params.warps.ranges
-        logged = {"rotation_degrees": jnp.rad2deg(ranges.pop("rotation"))}
-        logged |= {f"{name}_percent": 100 * value for name, value in ranges.items()}
-        state, metrics = algorithm.step(key, state, batch)
-        return state, metrics | logged
-
-    return algorithm._replace(init=init, step=step)
+def invariant_grid(
+    model: CollapsedGP, images: Images, labels: Labels, num_warps: int
+) -> CollapsedGP:
+    """A `tick_grid`, made `Invariant`. The ranges are learned on some images, warps and patches."""
+    options: Any = {"num_classes": model.num_classes, "jitter": model.jitter}
+    kernel = Invariant(model.kernel, num_samples=min(num_warps, _MOST_LEARNING_WARPS))
+    few = model.inducing.replace(patches=model.inducing.patches[:_MOST_LEARNING_PATCHES])
+    first = slice(_MOST_LEARNING_IMAGES)
+    learned = learn_invariances(CollapsedGP(kernel, few, **options), images[first], labels[first])
+    return OrbitGP(learned.kernel.replace(num_samples=num_warps), model.inducing, **options)

@@ -1,62 +1,105 @@
-"""From a GP's latent moments to class probabilities, fitted to out-of-sample predictions."""
+"""From a model's scores to class probabilities, fitted to held-out predictions."""
 
-import jax
-import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from typing import Any
 
+import numpy as np
+from jaxtyping import ArrayLike, Float, Int, Real
+
+from bda_jax._core.groups import Groups, shares
 from bda_jax.kernels.pytree import PyTree
+from bda_jax.metrics.calibration import fit_temperature
 
-_THRESHOLD_QUANTILE, _SEQUENTIAL_QUANTILE = 0.99, 0.75
-_LOG_SCALE_RANGE, _CANDIDATES = 3.0, 301
+USUAL_SCALE = 10.0
+"""From a regression on one-hot labels to logits, before any image is held out."""
+_THRESHOLD_QUANTILE = 0.99
+_FEW, _BOOST_POWER = 30, 2 / 3
+_MOST_COST = 0.01
+_FLOOR_ROUNDS = 20
 
 
 class ClassLink(PyTree):
-    """p = softmax(w a m + (1 - w) log(frequencies)), for latent means m and their variance v.
+    """p = (1 - floor) softmax(w z + (1 - w) log(frequencies)) + floor / K.
 
-    The weight w = min(1, variance_threshold / v)^max(2, r^2) is 1 for images like the training
-    set's, and takes the probabilities of others towards the class frequencies. The range r of an
-    image's means is near 1 for one-hot targets. Far from the data it can be ten times that, which
-    would outweigh a fixed power.
+    For latent means m and their variance v, the logits are z = a factors (m + 1/K) + offsets. The
+    weight w = min(1, variance_threshold / v)^max(2, r^2) is 1 for images like the training set's,
+    and takes the probabilities of others towards the class frequencies. The range r of an image's
+    means is near 1 for one-hot targets. Far from the data it can be ten times that, which would
+    outweigh a fixed power.
     """
 
-    log_scale: Float[Array, ""]
-    variance_threshold: Float[Array, ""]
-    log_frequencies: Float[Array, " K"]
+    log_scale: Float[ArrayLike, ""]
+    variance_threshold: Float[ArrayLike, ""]
+    log_frequencies: Float[ArrayLike, " K"]
+    factors: Float[ArrayLike, "*K"] = 1.0
+    offsets: Float[ArrayLike, "*K"] = 0.0
+    floor: Float[ArrayLike, ""] = 0.0
 
-    def __call__(self, mean: Float[Array, "N K"], variance: Float[Array, "N K"]) -> Array:
-        """Log probabilities."""
-        power = jnp.maximum(2, jnp.ptp(mean, axis=-1, keepdims=True) ** 2)
-        weight = (self.variance_threshold / jnp.maximum(variance, self.variance_threshold)) ** power
-        logits = jnp.exp(self.log_scale) * mean
-        return jax.nn.log_softmax(weight * logits + (1 - weight) * self.log_frequencies)
+    def __call__(self, mean: Any, variance: Any = None) -> Float[ArrayLike, "N K"]:
+        """Log probabilities, as NumPy's array or JAX's, like `mean`."""
+        xp = mean.__array_namespace__()
+        logits = xp.exp(self.log_scale) * self.factors * (mean + 1 / mean.shape[-1]) + self.offsets
+        if variance is not None:
+            power = xp.maximum(2, xp.ptp(mean, axis=-1, keepdims=True) ** 2)
+            excess = xp.mean(variance, axis=-1, keepdims=True) / self.variance_threshold
+            weight = xp.maximum(excess, 1) ** -power
+            logits = weight * logits + (1 - weight) * self.log_frequencies
+        logits = logits - xp.max(logits, axis=-1, keepdims=True)
+        log_probs = logits - xp.log(xp.sum(xp.exp(logits), axis=-1, keepdims=True))
+        with np.errstate(divide="ignore"):
+            uniform = xp.log(self.floor) - np.float32(np.log(mean.shape[-1]))
+        return xp.logaddexp(xp.log1p(-self.floor) + log_probs, uniform)  # type: ignore[operator]
+
+
+def boosts_of(class_counts: Real[np.ndarray, "... K"]) -> Float[np.ndarray, "... K"]:
+    """(1 + 30 / n)^(2/3) for a class of n examples, since a model underrates a class of few."""
+    return (1 + _FEW / np.maximum(class_counts, 1)) ** _BOOST_POWER
 
 
 def fit_link(
-    mean: Float[Array, "N K"],
-    variance: Float[Array, "N K"],
-    labels: Int[Array, " N"],
-    mask: Bool[Array, " N"],
-    class_counts: Float[Array, " K"],
-    initial_scale: float,
-    sequential_variance: Float[Array, " N"] | None = None,
+    mean: Float[np.ndarray, "N K"],
+    variance: Float[np.ndarray, "N K"] | None,
+    labels: Int[np.ndarray, " N"],
+    groups: Groups,
+    class_counts: Int[np.ndarray, " K"],
+    *,
+    equal_recall: bool = False,
+    scale: float | None = None,
 ) -> ClassLink:
-    """The most probable link for leave-one-out moments, under a log-normal prior on its scale.
+    """The link for held-out moments, in which each group counts once.
 
-    An example with a copy has almost no leave-one-out variance. `sequential_variance`, each one's
-    given those before it, then keeps the threshold from falling below that of new images.
+    Rare classes get as much of their `boosts_of` as costs at most a point of held-out error.
+    The floor is the most probable one after one imagined mistake that the scores did not foresee.
+    So with G groups no probability is above about 1 - 1/G, which is all that they can show.
+
+    Args:
+        equal_recall: Give the whole boosts, and divide each probability by n + 30.
+        scale: a, if a m are logits already. Then the boosts multiply the probabilities, and not the
+            means. By default a is `USUAL_SCALE` over the fitted temperature.
     """
-    threshold = jnp.nanquantile(jnp.where(mask, variance[:, 0], jnp.nan), _THRESHOLD_QUANTILE)
-    if sequential_variance is not None:
-        threshold = jnp.fmax(threshold, jnp.quantile(sequential_variance, _SEQUENTIAL_QUANTILE))
-    threshold = jnp.maximum(threshold, jnp.finfo(mean.dtype).tiny)
-    log_frequencies = jnp.log((class_counts + 1) / jnp.sum(class_counts + 1))
+    counts, weights = np.maximum(class_counts, 1), shares(groups)
+    frequencies, boosts = (counts / counts.sum()).astype(np.float32), boosts_of(counts)
+    shifted = mean + 1 / len(counts)
 
-    def link(change: Array) -> ClassLink:
-        return ClassLink(jnp.log(initial_scale) + change, threshold, log_frequencies)
+    def error(power: float) -> float:
+        scores = scale * mean + power * np.log(boosts) if scale else shifted * boosts**power
+        return weights @ (scores.argmax(axis=1) != labels)
 
-    def loss(change: Array) -> Array:
-        of_labels = jnp.take_along_axis(link(change)(mean, variance), labels[:, None], axis=1)
-        return 2 * change**2 - jnp.sum(of_labels[:, 0], where=mask)
-
-    changes = jnp.linspace(-_LOG_SCALE_RANGE, _LOG_SCALE_RANGE, _CANDIDATES, dtype=mean.dtype)
-    return link(changes[jnp.argmin(jax.lax.map(loss, changes))])
+    allowed = np.inf if equal_recall else error(0) + _MOST_COST * weights.sum()
+    boosts = boosts ** max(power for power in np.linspace(0, 1, 7) if error(power) <= allowed)
+    boosts = (boosts / (boosts @ frequencies)).astype(np.float32)
+    factors = np.ones_like(boosts) if scale else boosts
+    offsets = np.log(boosts / factors / (counts + _FEW) ** equal_recall, dtype=np.float32)
+    if scale is None:
+        logits = USUAL_SCALE * factors * shifted
+        scale = USUAL_SCALE / (fit_temperature(logits, labels, weights) if len(labels) else 1)
+    threshold = np.inf
+    if variance is not None and len(labels):
+        threshold = max(np.quantile(variance.mean(axis=1), _THRESHOLD_QUANTILE), 1e-30)
+    log_scale, log_frequencies = np.float32(np.log(scale)), np.log(frequencies)
+    link = ClassLink(log_scale, np.float32(threshold), log_frequencies, factors, offsets)
+    of_label = np.exp(np.asarray(link(mean))[np.arange(len(labels)), labels], dtype=float)
+    imagined, floor = len(counts) / (len(counts) - 1), 0.0
+    for _ in range(_FLOOR_ROUNDS):  # EM, for the mixture's weight.
+        unforeseen = floor / np.maximum(floor + (1 - floor) * len(counts) * of_label, 1e-300)
+        floor = (imagined + weights @ unforeseen) / (imagined + weights.sum() + 1)
+    return link.replace(floor=np.float32(floor))

@@ -3,7 +3,7 @@
 That halves both the memory and the arithmetic, and XLA has no routine that does.
 """
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 from jax import lax
@@ -13,7 +13,7 @@ from bda_jax.gp import linalg
 from bda_jax.kernels.distances import matmul
 from bda_jax.kernels.tiles import even_strips
 
-Strips: TypeAlias = list[Float[Array, "_ _"]]
+Strips: TypeAlias = list[Any]
 
 _MIN_WIDTH, _MOST_STRIPS = 512, 12
 

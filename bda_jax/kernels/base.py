@@ -1,4 +1,4 @@
-"""What a kernel is, and sums, products and multiples of kernels."""
+"""What a kernel is, and sums, products, multiples, offsets and noise."""
 
 import functools
 import math
@@ -8,12 +8,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.linalg import block_diag
 from jaxtyping import Array, ArrayLike, Float
 
-from bda_jax.kernels.pytree import PyTree, as_float, from_log, to_log
+from bda_jax.kernels.pytree import ArrayOrList, PyTree, as_float, from_log, to_log
 
 CovarianceWith = Callable[[Float[Array, "N D"]], Float[Array, "M N"]]
+ActiveDims = ArrayOrList | slice | None
+_NUMBERS = int, float, np.number, np.ndarray, jax.Array
 
 
 class Kernel(PyTree):
@@ -59,10 +62,11 @@ class Kernel(PyTree):
         """The covariance of the inducing variables with the function at `x`."""
         return self(z, x)
 
-    def __add__(self, other: "Kernel") -> "Kernel":
-        if not isinstance(other, Kernel):
-            return NotImplemented
-        return Sum([term for k in (self, other) for term in (k.terms if type(k) is Sum else [k])])
+    def __add__(self, other: "Kernel | ArrayLike") -> "Kernel":
+        return _sum(self, other) if isinstance(other, (Kernel, *_NUMBERS)) else NotImplemented
+
+    def __radd__(self, other: ArrayLike) -> "Kernel":
+        return _sum(other, self) if isinstance(other, _NUMBERS) else NotImplemented
 
     def __mul__(self, other: "Kernel | ArrayLike") -> "Kernel":
         return Product([self, other]) if isinstance(other, Kernel) else Scaled(self, other)
@@ -91,8 +95,52 @@ class Kernel(PyTree):
         return all(part._is_single_output for part in self._parts)
 
     @property
+    def _has_noise(self) -> bool:
+        return any(part._has_noise for part in self._parts)
+
+    @property
     def _parts(self) -> tuple["Kernel", ...]:
         return ()
+
+
+class WithVariance(Kernel):
+    """A kernel with a trainable, positive `variance`."""
+
+    log_variance: Float[Array, ""]
+
+    def __init__(self, variance: ArrayLike = 1.0) -> None:
+        self.log_variance = to_log("variance", variance)
+
+    @property
+    def variance(self) -> Float[Array, ""]:
+        return from_log(self.log_variance)
+
+
+class Constant(WithVariance, init=False):
+    """k(x, y) = variance, which `kernel + variance` adds."""
+
+    def evaluate(self, a: Float[Array, "*D"], b: Float[Array, "*D"]) -> Float[Array, ""]:
+        return self.variance
+
+
+class White(WithVariance, init=False):
+    """Independent noise: `gram` and `kuu` are variance * I, while `k(x, y)` and `kuf` are zero."""
+
+    def evaluate(self, a: Float[Array, "*D"], b: Float[Array, "*D"]) -> Float[Array, ""]:
+        return jnp.zeros_like(self.variance)
+
+    def gram(self, x: ArrayLike) -> Float[Array, "N N"]:
+        return jnp.diag(self.diag(x))
+
+    def diag(self, x: ArrayLike) -> Float[Array, " N"]:
+        return jnp.full(len(as_vectors(x)), self.variance)
+
+    def kuu(self, z: Any) -> Float[Array, "M M"]:
+        return self.gram(z)
+
+    @property
+    def _has_noise(self) -> bool:
+        return True
 
 
 class Sum(Kernel):
@@ -160,15 +208,19 @@ class Product(Kernel):
         return _combine(operator.mul, [factor.diag(x) for factor in self.factors])
 
     def kuu(self, z: Any) -> Array:
-        return self.kuf(z, z)
+        self._check_not_convolutional()
+        return self.gram(z)
 
     def kuf(self, z: Any, x: ArrayLike) -> Array:
+        self._check_not_convolutional()
+        return self(z, x)
+
+    def _check_not_convolutional(self) -> None:
         if self._is_convolutional:
             raise ValueError(
                 "a product of image kernels has no kuu or kuf, because it is not linear in a patch "
                 "response; multiply the patch kernels instead, as in PatchSum(k1 * k2, ...)"
             )
-        return self(z, x)
 
     def _against(self, y: Array) -> CovarianceWith:
         factors = [factor._against(y) for factor in self.factors]
@@ -236,12 +288,51 @@ def as_vector_pair(x: Any, y: Any) -> tuple[Float[Array, "N D"], Float[Array, "N
     return x, y
 
 
+def as_indices(active_dims: ActiveDims) -> tuple[int, ...] | None:
+    """The stored form of `active_dims`, which is hashable."""
+    if active_dims is None:
+        return None
+    is_closed = isinstance(active_dims, slice) and (active_dims.stop or 0) > 0
+    indices = np.ravel(np.r_[active_dims] if is_closed else np.array(active_dims))
+    if indices.dtype.kind not in "iu" or not len(indices) or (is_closed and indices.min() < 0):
+        raise ValueError(
+            "expected active_dims to be integers, or a slice with an end and no negative bound, "
+            f"given {active_dims}"
+        )
+    return tuple(indices.tolist())
+
+
+def active(x: Float[Array, "N D"], dims: tuple[int, ...] | None) -> Float[Array, "N E"]:
+    """The columns that a kernel sees. JAX would clip an index that is out of range."""
+    if dims is None:
+        return x
+    if not all(-x.shape[1] <= dim < x.shape[1] for dim in dims):
+        raise ValueError(f"expected active_dims among {x.shape[1]} dimensions, given {dims}")
+    return x[:, np.array(dims)]
+
+
+def check_no_noise(kernel: Kernel) -> None:
+    if kernel._has_noise:
+        raise ValueError("expected White to be added to an image kernel, given one with it inside")
+
+
 def check_vector_kernel(name: str, kernel: Any) -> None:
     if not isinstance(kernel, Kernel) or kernel._is_convolutional:
         raise ValueError(
             f"expected {name} to be a kernel on vectors, such as RBF(), "
             f"given {type(kernel).__name__}"
         )
+
+
+def _sum(*operands: Any) -> Kernel:
+    """A number is a `Constant`, but for the 0 that Python's `sum` starts from."""
+    terms: list[Kernel] = []
+    for operand in operands:
+        if isinstance(operand, Kernel):
+            terms += operand.terms if type(operand) is Sum else [operand]
+        elif not (isinstance(operand, int | float) and operand == 0):
+            terms.append(Constant(operand))
+    return Sum(terms) if len(terms) > 1 else terms[0]
 
 
 def _combine(operation: Callable[[Array, Array], Array], values: list[Array]) -> Array:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from bda_jax.kernels import image_pairs, patch_sums
-from bda_jax.kernels.base import Kernel, check_vector_kernel
+from bda_jax.kernels.base import Kernel, check_no_noise, check_vector_kernel
 from bda_jax.kernels.patches import (
     InducingGrid,
     InducingPatches,
@@ -35,8 +35,10 @@ class PatchKernel(Kernel):
 
     def __init__(self, base: Kernel, location: Kernel | None, geometry: PatchGeometry) -> None:
         check_vector_kernel("base", base)
+        check_no_noise(base)
         if location is not None:
             check_vector_kernel("location", location)
+            check_no_noise(location)
         self.base = base
         self.location = location
         self.geometry = geometry

@@ -5,29 +5,33 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from bda_jax._core.checks import require_at_least
-from bda_jax.kernels.base import Kernel, as_vector_pair, as_vectors
+from bda_jax.kernels.base import (
+    ActiveDims,
+    WithVariance,
+    active,
+    as_indices,
+    as_vector_pair,
+    as_vectors,
+)
 from bda_jax.kernels.distances import matmul
 from bda_jax.kernels.pytree import from_log, static, to_log
 
 
-class DotProduct(Kernel):
+class DotProduct(WithVariance):
     """k(x, y) as a function of x.y, |x|^2 and |y|^2. A subclass writes `_from_products`."""
 
-    log_variance: Float[Array, ""]
+    active_dims: tuple[int, ...] | None = static(default=None, kw_only=True)
 
-    def __init__(self, variance: ArrayLike = 1.0) -> None:
-        self.log_variance = to_log("variance", variance)
-
-    @property
-    def variance(self) -> Float[Array, ""]:
-        return from_log(self.log_variance)
+    def __init__(self, variance: ArrayLike = 1.0, *, active_dims: ActiveDims = None) -> None:
+        super().__init__(variance)
+        self.active_dims = as_indices(active_dims)
 
     def __call__(self, x: ArrayLike, y: ArrayLike) -> Float[Array, "N N2"]:
-        x, y = as_vector_pair(x, y)
+        x, y = (active(each, self.active_dims) for each in as_vector_pair(x, y))
         return self._from_products(matmul(x, y.T), jnp.sum(x * x, 1)[:, None], jnp.sum(y * y, 1))
 
     def diag(self, x: ArrayLike) -> Float[Array, " N"]:
-        squares = jnp.sum(as_vectors(x) ** 2, axis=1)
+        squares = jnp.sum(active(as_vectors(x), self.active_dims) ** 2, axis=1)
         return self._from_products(squares, squares, squares)
 
     def _from_products(self, xy: Array, xx: Array, yy: Array) -> Array:
@@ -47,9 +51,16 @@ class Polynomial(DotProduct):
     log_offset: Float[Array, ""] | None
     degree: int = static()
 
-    def __init__(self, degree: int = 3, variance: ArrayLike = 1.0, offset: ArrayLike = 1.0) -> None:
+    def __init__(
+        self,
+        degree: int = 3,
+        variance: ArrayLike = 1.0,
+        offset: ArrayLike = 1.0,
+        *,
+        active_dims: ActiveDims = None,
+    ) -> None:
         require_at_least(1, degree=degree)
-        super().__init__(variance)
+        super().__init__(variance, active_dims=active_dims)
         self.log_offset = _to_log_or_none("offset", offset)
         self.degree = int(degree)
 
@@ -81,10 +92,12 @@ class ArcCosine(DotProduct):
         variance: ArrayLike = 1.0,
         weight_variance: ArrayLike = 1.0,
         bias_variance: ArrayLike = 1.0,
+        *,
+        active_dims: ActiveDims = None,
     ) -> None:
         if order not in (0, 1, 2):
             raise ValueError(f"expected order 0, 1 or 2, given {order!r}")
-        super().__init__(variance)
+        super().__init__(variance, active_dims=active_dims)
         self.log_weight_variance = to_log("weight_variance", weight_variance)
         self.log_bias_variance = _to_log_or_none("bias_variance", bias_variance)
         self.order = int(order)

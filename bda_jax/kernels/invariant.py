@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from bda_jax._core.checks import require_at_least
 from bda_jax.augmentations.resampling import affine_points, resample, rotation
-from bda_jax.kernels.base import Kernel
+from bda_jax.kernels.base import Kernel, check_no_noise
 from bda_jax.kernels.patches import as_images
 from bda_jax.kernels.pytree import from_log, static, to_log
 
@@ -53,6 +53,7 @@ class Invariant(Kernel):
         require_at_least(2, num_samples=num_samples)
         if not kernel._is_single_output:
             raise ValueError("expected a kernel with one output per input, given one per patch")
+        check_no_noise(kernel)
         self.kernel, self.num_samples = kernel, int(num_samples)
         ranges = rotation, zoom, stretch, shear, shift
         self.log_ranges = jnp.stack(

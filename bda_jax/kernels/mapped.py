@@ -1,5 +1,7 @@
 """A kernel under a linear map of its inputs, and the map that whitens data."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
@@ -41,8 +43,14 @@ class Mapped(Kernel):
     def __call__(self, x: ArrayLike, y: ArrayLike) -> Float[Array, "N N2"]:
         return self.kernel(self.transform(x), self.transform(y))
 
+    def gram(self, x: ArrayLike) -> Float[Array, "N N"]:
+        return self.kernel.gram(self.transform(x))
+
     def diag(self, x: ArrayLike) -> Float[Array, " N"]:
         return self.kernel.diag(self.transform(x))
+
+    def kuu(self, z: Any) -> Float[Array, "M M"]:
+        return self.gram(z)
 
     def _against(self, y: Array) -> CovarianceWith:
         covariance = self.kernel._against(self.transform(y))
@@ -54,6 +62,10 @@ class Mapped(Kernel):
     def _split_scale(self) -> tuple[ArrayLike, Kernel]:
         scale, kernel = self.kernel._split_scale()
         return scale, self.replace(kernel=kernel)
+
+    @property
+    def _parts(self) -> tuple[Kernel, ...]:
+        return (self.kernel,)
 
 
 def whitening(points: ArrayLike, ridge: float = 0.01) -> Float[Array, "D D"]:

@@ -7,7 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from bda_jax.kernels.base import CovarianceWith, Kernel, as_vector_pair, as_vectors
+from bda_jax.kernels.base import (
+    ActiveDims,
+    CovarianceWith,
+    Kernel,
+    WithVariance,
+    active,
+    as_indices,
+    as_vector_pair,
+    as_vectors,
+)
 from bda_jax.kernels.distances import (
     centre_of,
     left_factor,
@@ -17,25 +26,29 @@ from bda_jax.kernels.distances import (
     squared_distances,
     without_rounding,
 )
-from bda_jax.kernels.pytree import ArrayOrList, from_log, to_log
+from bda_jax.kernels.pytree import ArrayOrList, from_log, static, to_log
 
 
-class Stationary(Kernel):
+class Stationary(WithVariance):
     """k(x, y) = variance * correlation(r^2), with r = |(x - y) / lengthscale|.
 
-    The lengthscale is a scalar, or has one value per dimension. A subclass writes `correlation`.
+    It sees the `active_dims` of its inputs, or all. The lengthscale is a scalar, or has one value
+    for each of those. A subclass writes `correlation`.
     """
 
-    log_variance: Float[Array, ""]
     log_lengthscale: Float[Array, "*D"]
+    active_dims: tuple[int, ...] | None = static(default=None, kw_only=True)
 
-    def __init__(self, variance: ArrayLike = 1.0, lengthscale: ArrayOrList = 1.0) -> None:
-        self.log_variance = to_log("variance", variance)
+    def __init__(
+        self,
+        variance: ArrayLike = 1.0,
+        lengthscale: ArrayOrList = 1.0,
+        *,
+        active_dims: ActiveDims = None,
+    ) -> None:
+        super().__init__(variance)
         self.log_lengthscale = to_log("lengthscale", lengthscale, max_ndim=1)
-
-    @property
-    def variance(self) -> Float[Array, ""]:
-        return from_log(self.log_variance)
+        self.active_dims = as_indices(active_dims)
 
     @property
     def lengthscale(self) -> Float[Array, "*D"]:
@@ -67,20 +80,19 @@ class Stationary(Kernel):
     def _distance_factors(self, y: Array) -> tuple[Array, Callable[[Array], Array]]:
         """`left` and `right`, such that `left @ right(x)` is r^2 between y and x."""
         centre = centre_of(y)
-        if self.log_lengthscale.size == 1:
+        if self._is_isotropic:
             # With no parameter on x's side, the backward pass needs one matrix product less.
             left = left_factor(y - centre) * from_log(-self.log_lengthscale) ** 2
             return left, lambda x: right_factor(x - centre)
         left = left_factor(self._scaled(y - centre))
         return left, lambda x: right_factor(self._scaled(x - centre))
 
-    def _scaled(self, x: Float[Array, "N D"]) -> Float[Array, "N D"]:
-        if self.log_lengthscale.shape not in ((), (1,), x.shape[1:]):
-            raise ValueError(
-                f"expected one lengthscale, or {x.shape[1]} for inputs of shape {x.shape}, "
-                f"given shape {self.log_lengthscale.shape}"
-            )
-        return x / self.lengthscale
+    def _scaled(self, x: Float[Array, "N D"]) -> Float[Array, "N E"]:
+        return _divided(active(x, self.active_dims), "lengthscale", self.lengthscale)
+
+    @property
+    def _is_isotropic(self) -> bool:
+        return self.log_lengthscale.size == 1 and self.active_dims is None
 
 
 class RBF(Stationary, init=False):
@@ -98,7 +110,7 @@ class RBF(Stationary, init=False):
         return lambda x: variance * rbf_correlation(matmul(left, right(x)), is_coarse)
 
     def _between(self, x: Array, y: Array) -> Array:
-        if type(self) is not RBF or self.log_lengthscale.size > 1:
+        if type(self) is not RBF or not self._is_isotropic:
             return super()._between(x, y)
         # Scaled after the matrix product, the lengthscale's gradient needs no product of its own.
         centre, scale = centre_of(x), from_log(-self.log_lengthscale) ** 2
@@ -130,6 +142,50 @@ class Matern52(Stationary, init=False):
 
     def correlation(self, squared_distance: Array) -> Array:
         return _matern52(5 * squared_distance)
+
+
+class Periodic(Kernel):
+    """`base` at r^2 = sum_d (sin(pi (x_d - y_d) / period_d) / lengthscale_d)^2.
+
+    That is the distance between points on circles (MacKay, 1998). `base` has the variance, the
+    lengthscale and the active dimensions. The period is a scalar, or has a value for each of those.
+    """
+
+    base: Stationary
+    log_period: Float[Array, "*D"]
+
+    def __init__(self, base: Stationary, period: ArrayOrList = 1.0) -> None:
+        if not isinstance(base, Stationary):
+            raise ValueError(f"expected a Stationary base, such as RBF(), given {base!r}")
+        self.base = base
+        self.log_period = to_log("period", period, max_ndim=1)
+
+    @property
+    def period(self) -> Float[Array, "*D"]:
+        return from_log(self.log_period)
+
+    def __call__(self, x: ArrayLike, y: ArrayLike) -> Float[Array, "N N2"]:
+        x, y = as_vector_pair(x, y)
+        centre = centre_of(y)
+        distances = squared_distances(self._on_circles(x - centre), self._on_circles(y - centre))
+        return self.base.variance * self.base.correlation(distances)
+
+    def diag(self, x: ArrayLike) -> Float[Array, " N"]:
+        return self.base.diag(x)
+
+    def _on_circles(self, x: Float[Array, "N D"]) -> Float[Array, "N E"]:
+        angles = 2 * jnp.pi * _divided(active(x, self.base.active_dims), "period", self.period)
+        sides = jnp.cos(angles) / 2, jnp.sin(angles) / 2
+        return jnp.hstack([_divided(side, "lengthscale", self.base.lengthscale) for side in sides])
+
+
+def _divided(x: Float[Array, "N D"], name: str, divisor: Array) -> Float[Array, "N D"]:
+    if divisor.shape not in ((), (1,), x.shape[1:]):
+        raise ValueError(
+            f"expected one {name}, or {x.shape[1]} for inputs of shape {x.shape}, "
+            f"given shape {divisor.shape}"
+        )
+    return x / divisor
 
 
 @jax.custom_jvp

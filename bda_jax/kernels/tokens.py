@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from bda_jax.kernels.distances import matmul
 from bda_jax.kernels.pytree import as_float, from_log
 
 _TILE = 16
+_LAST_LAYER = _CLASS_TOKEN = 4.0
 _LEAST_SPREAD = 1e-3
 """A fraction of the largest value, below which a feature's spread may be rounding alone."""
 
@@ -31,18 +33,20 @@ class TokenKernel(Kernel):
     log_weights: Float[Array, "L 3"]
 
     def __init__(self, reference: Float[ArrayLike, "N L T D"]) -> None:
-        x = as_float(reference)
+        # NumPy's statistics spare a compilation for each number of images.
+        x: Any = np.float32(reference) if isinstance(reference, np.ndarray) else as_float(reference)
+        xp = x.__array_namespace__()
         if x.ndim != 4 or x.shape[2] < 2 or math.isqrt(x.shape[2] - 1) ** 2 != x.shape[2] - 1:
             raise ValueError(f"expected tokens [N, L, 1 + side^2, D], given shape {x.shape}")
 
         def by_kind(statistic: Callable[..., Array]) -> Array:
             """One value for the class token, and one that all patches share."""
             values = [statistic(part, (0, 2)) for part in (x[:, :, :1], x[:, :, 1:])]
-            return jnp.stack(values, axis=1)[:, np.arange(x.shape[2]).clip(max=1)]
+            return xp.stack(values, axis=1)[:, np.arange(x.shape[2]).clip(max=1)]
 
-        self.centre = by_kind(jnp.mean)
-        self.scale = 1 / (by_kind(jnp.std) + _LEAST_SPREAD * jnp.abs(x).max() + 1e-12)
-        self.log_weights = jnp.zeros((x.shape[1], 3), x.dtype)
+        self.centre = by_kind(xp.mean)
+        self.scale = 1 / (by_kind(xp.std) + _LEAST_SPREAD * xp.abs(x).max() + 1e-12)
+        self.log_weights = xp.zeros((x.shape[1], 3), x.dtype)
 
     @property
     def weights(self) -> Float[Array, "L 3"]:
@@ -55,9 +59,43 @@ class TokenKernel(Kernel):
         terms = jax.vmap(lambda a: _terms(a, a[:, None]))(self._normalised(x))
         return jnp.sum(self.weights * terms[..., 0], axis=(1, 2))
 
-    def term_covariances(self, x: ArrayLike, y: ArrayLike) -> Float[Array, "N L 3 N2"]:
-        """The covariance under each term, without its weight."""
-        return self._each_row(lambda terms: terms, x, y)
+    def term_covariances(self, x: ArrayLike, y: ArrayLike) -> Float[Array, "N N2 J"]:
+        """The covariance under each term, without its weight, layer by layer."""
+        return self._each_row(lambda terms: jax.lax.collapse(terms, 0, 2).T, x, y)
+
+    @property
+    def prior_weights(self) -> Float[np.ndarray, " J"]:
+        """Each term's fraction of the variance, before any label is seen."""
+        weights = np.ones(self.log_weights.shape)
+        weights[-1] *= _LAST_LAYER
+        weights[:, 0] *= _CLASS_TOKEN
+        return weights.ravel() / weights.sum()
+
+    def weighted(self, weights: Float[np.ndarray, " J"]) -> Self:
+        """With these weights, in the order of `term_covariances`."""
+        return self.replace(log_weights=np.log(weights).reshape(self.log_weights.shape))
+
+    def class_tokens(self, x: Any) -> Float[ArrayLike, "N D"]:
+        """The last layer's, standardised and scaled to a norm of 1. NumPy's arrays stay NumPy's."""
+        tokens = (x[:, -1, 0] - self.centre[-1, 0]) * self.scale[-1, 0]
+        return tokens / ((tokens**2).sum(axis=1, keepdims=True) + 1e-6) ** 0.5
+
+    def by_patch(
+        self, x: ArrayLike, y: ArrayLike
+    ) -> tuple[Float[Array, "N P N2"], Float[Array, "N P 3"]]:
+        """Each patch of `x`'s part of the covariance, which is all but the class tokens'.
+
+        And its place: the row, the column and the side, as fractions of the image's.
+        """
+
+        def parts(a: Array) -> Array:
+            pairs = jnp.stack(_pairs(a, others), axis=1).mean(axis=4) / (len(a[0]) - 1)
+            return jnp.sum(self.weights[:, 1:, None, None] * pairs, axis=(0, 1))
+
+        others, side = self._normalised(y).swapaxes(0, 1), math.isqrt(self.centre.shape[1] - 1)
+        places = jnp.array([[i + 0.5, j + 0.5, 1] for i, j in np.ndindex(side, side)]) / side
+        covariance = jax.lax.map(parts, self._normalised(x))
+        return covariance, jnp.tile(places, (len(covariance), 1, 1))
 
     def _each_row(self, combine: Callable[[Array], Array], x: ArrayLike, y: ArrayLike) -> Array:
         """A few rows of `x` at a time, against all of `y`."""
@@ -76,12 +114,17 @@ class TokenKernel(Kernel):
         return x * jax.lax.rsqrt(jnp.sum(x**2, axis=3, keepdims=True) + 1e-6)
 
 
-def _terms(a: Float[Array, "L T D"], others: Float[Array, "L N T D"]) -> Float[Array, "L 3 N"]:
+def _pairs(a: Float[Array, "L T D"], others: Float[Array, "L N T D"]) -> tuple[Array, Array]:
+    """The patch sum's summands [L, P, N, P], and the TICK's."""
     layers, count, tokens, width = others.shape
     cells = np.indices([math.isqrt(tokens - 1)] * 2).reshape(2, -1, 1)
     location = np.exp(-np.sum((cells - cells.swapaxes(1, 2)) ** 2, axis=0) / 2).astype(a.dtype)
-    of_class = jnp.exp(matmul(others[:, :, 0], a[:, 0, :, None])[..., 0] - 1)
     patches = others[:, :, 1:].reshape(layers, count * (tokens - 1), width)
     pairs = jnp.exp(matmul(a[:, 1:], patches.swapaxes(1, 2)) - 1)
     pairs = pairs.reshape(layers, tokens - 1, count, tokens - 1)
-    return jnp.stack([of_class, pairs.mean((1, 3)), (pairs * location[:, None]).mean((1, 3))], 1)
+    return pairs, pairs * location[:, None]
+
+
+def _terms(a: Float[Array, "L T D"], others: Float[Array, "L N T D"]) -> Float[Array, "L 3 N"]:
+    of_class = jnp.exp(matmul(others[:, :, 0], a[:, 0, :, None])[..., 0] - 1)
+    return jnp.stack([of_class, *(pairs.mean((1, 3)) for pairs in _pairs(a, others))], 1)

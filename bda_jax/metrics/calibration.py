@@ -20,23 +20,21 @@ def apply_temperature(
     return scipy.special.log_softmax(np.asarray(log_probs, np.float64) / temperature, axis=-1)
 
 
-def fit_temperature(log_probs: Float[ArrayLike, "N K"], labels: Int[ArrayLike, " N"]) -> float:
-    """The T that minimises -sum_n log softmax(log_probs_n / T)[y_n] + (log T / 0.5)^2 / 2.
+def fit_temperature(
+    log_probs: Float[ArrayLike, "N K"],
+    labels: Int[ArrayLike, " N"],
+    weights: Float[ArrayLike, "*N"] = 1.0,
+) -> float:
+    """The T that minimises -sum_n w_n log softmax(log_probs_n / T)[y_n] + (log T / 0.5)^2 / 2.
 
     The likelihood alone sends T to 0 on held-out images that are all classified correctly, as a
     few dozen may be. The log-normal prior holds it back there, and fades as images are added.
     """
     log_probs, labels = checked(log_probs, labels)
-    log_probs = np.maximum(log_probs, -1e30)  # An impossible class would give 0 * inf below.
-    of_label = log_probs[np.arange(len(labels)), labels]
+    log_probs, bound = np.maximum(log_probs, -1e30), np.log(_MAX_TEMPERATURE)
 
-    def slope(log_temperature: float) -> float:
-        temperature = np.exp(log_temperature)
-        expected = (np.exp(apply_temperature(log_probs, temperature)) * log_probs).sum(axis=1)
-        prior = log_temperature / _LOG_TEMPERATURE_SCALE**2
-        return (of_label - expected).sum() / temperature + prior
+    def loss(log_temperature: float) -> float:
+        of_label = apply_temperature(log_probs, np.exp(log_temperature))[range(len(labels)), labels]
+        return (log_temperature / _LOG_TEMPERATURE_SCALE) ** 2 / 2 - np.sum(weights * of_label)
 
-    bound = np.log(_MAX_TEMPERATURE)
-    if not slope(-bound) < 0 < slope(bound):
-        return _MAX_TEMPERATURE if slope(bound) <= 0 else 1 / _MAX_TEMPERATURE
-    return float(np.exp(scipy.optimize.brentq(slope, -bound, bound)))
+    return float(np.exp(scipy.optimize.fminbound(loss, -bound, bound, xtol=1e-7)))

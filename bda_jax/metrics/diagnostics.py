@@ -1,4 +1,4 @@
-"""A closer look at predictions: 95% intervals, recall, confusion and reliability.
+"""A closer look at predictions: 95% intervals, recall and reliability.
 
 The intervals cover the draw of the scored images, not that of the training run.
 """
@@ -6,11 +6,13 @@ The intervals cover the draw of the scored images, not that of the training run.
 from typing import NamedTuple
 
 import numpy as np
-import scipy.stats
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
+from scipy.special import betaincinv, gammaincinv
 
+from bda_jax._core.groups import Groups, numbered
 from bda_jax.metrics.scores import Outcomes, confidence_bins
 
+_TAIL = 0.025
 _SIMULATIONS = 400
 _MAX_BINS = 15
 _FEWEST_FOR_AN_INTERVAL = 5
@@ -30,28 +32,56 @@ class Bin(NamedTuple):
     accuracy: Estimate
 
 
-def proportion(hits: int | np.integer, count: int | np.integer) -> Estimate:
-    """hits / count with Wilson's interval, which has a width at 0 and at 1 too."""
-    low, high = scipy.stats.binomtest(int(hits), int(count)).proportion_ci(method="wilson")
-    return Estimate(float(hits / count), low, high)
+def proportion(hits: float, count: float) -> Estimate:
+    """hits / count with Clopper and Pearson's interval. Neither need be whole."""
+    low = betaincinv(hits, count - hits + 1, _TAIL) if hits > 0 else 0
+    high = betaincinv(hits + 1, count - hits, 1 - _TAIL) if hits < count else 1
+    return Estimate(float(hits / count), float(low), float(high))
 
 
-def _positive_mean(values: Float[np.ndarray, " N"]) -> Estimate:
-    """With a normal interval for the mean's logarithm, since log losses have a long right tail."""
-    mean = values.mean()
-    if len(values) < _FEWEST_FOR_AN_INTERVAL:
+def _effective_count(weights: Float[np.ndarray, " N"], groups: Groups) -> float:
+    """Kish's, as if a group's images were all right or all wrong."""
+    return weights.sum() ** 2 / np.sum(np.bincount(groups, weights) ** 2)
+
+
+def fraction(
+    is_hit: Bool[np.ndarray, " N"], groups: Groups, weights: Float[np.ndarray, " N"] | None = None
+) -> Estimate:
+    """The weighted mean, with the interval of as many lone images as the groups are worth."""
+    weights = np.ones(len(is_hit)) if weights is None else weights
+    value, count = float(np.average(is_hit, weights=weights)), _effective_count(weights, groups)
+    return proportion(value * count, count)._replace(value=value)
+
+
+def _mean_loss(losses: Float[np.ndarray, " N"], groups: Groups) -> Estimate:
+    """With the gamma interval of Fay and Feuer (1997), for a sum of rare, large terms.
+
+    Its upper end allows for one more group, with as large a loss as could have been missed.
+    """
+    mean, totals = losses.mean(), np.bincount(numbered(groups, len(groups)), losses) / len(losses)
+    if len(totals) < _FEWEST_FOR_AN_INTERVAL:
         return Estimate(mean, np.nan, np.nan)
-    factor = np.exp(scipy.stats.norm.ppf(0.975) * scipy.stats.sem(values) / (mean or 1))
-    return Estimate(mean, mean / factor, mean * factor)
+    missed = max(totals.max(), np.log(len(totals)) / len(totals))
+
+    def quantile(mean: float, variance: float, level: float) -> float:
+        return gammaincinv(mean**2 / variance, level) * variance / mean if variance > 0 else mean
+
+    variance = np.sum(
+        (totals - np.bincount(numbered(groups, len(groups))) * mean / len(losses)) ** 2
+    )
+    high = quantile(mean + missed, variance + missed**2, 1 - _TAIL)
+    return Estimate(mean, quantile(mean, variance, _TAIL), high)
 
 
-def scores(per_image: Outcomes) -> dict[str, Estimate | None]:
+def scores(per_image: Outcomes, groups: Groups) -> dict[str, Estimate | None]:
     """The error and the NLPDs of `metrics.classification_scores`, with intervals."""
     wrong = ~per_image.correct
     return {
-        "error": proportion(int(wrong.sum()), len(wrong)),
-        "nlpd": _positive_mean(per_image.nll),
-        "nlpd_misclassified": _positive_mean(per_image.nll[wrong]) if wrong.any() else None,
+        "error": fraction(wrong, groups),
+        "nlpd": _mean_loss(per_image.nll, groups),
+        "nlpd_misclassified": _mean_loss(per_image.nll[wrong], groups[wrong])
+        if wrong.any()
+        else None,
     }
 
 
@@ -68,33 +98,29 @@ def ece_if_calibrated(per_image: Outcomes) -> float:
     return float(np.quantile(eces, 0.95))
 
 
-def confusion(
-    log_probs: Float[np.ndarray, "N K"], labels: Int[np.ndarray, " N"]
-) -> Int[np.ndarray, "K K"]:
-    """Counts, with a row for each true class and a column for each predicted one."""
-    counts = np.zeros((log_probs.shape[1],) * 2, np.int32)
-    np.add.at(counts, (labels, log_probs.argmax(axis=1)), 1)
-    return counts
+def recalls(
+    is_correct: Bool[np.ndarray, " N"], labels: Int[np.ndarray, " N"], groups: Groups, count: int
+) -> list[Estimate | None]:
+    """That of each of `count` classes; None for one without images."""
+    members = (labels == k for k in range(count))
+    return [fraction(is_correct[own], groups[own]) if own.any() else None for own in members]
 
 
-def recalls(counts: Int[np.ndarray, "K K"]) -> list[Estimate | None]:
-    """Each class's recall from a confusion matrix; None for a class without images."""
-    totals = counts.sum(axis=1).tolist()
-    return [proportion(counts[k, k], total) if total else None for k, total in enumerate(totals)]
+def balanced_error(
+    is_correct: Bool[np.ndarray, " N"], labels: Int[np.ndarray, " N"], groups: Groups
+) -> Estimate:
+    """1 - the mean recall of the classes that have images."""
+    return fraction(~is_correct, groups, 1 / np.bincount(labels)[labels])
 
 
-def balanced_error(counts: Int[np.ndarray, "K K"]) -> Estimate:
-    """1 - the mean recall of the classes that have images.
-
-    On each side, the classes' distances to their own limits add in quadrature.
-    """
-    recall, low, high = np.array([found for found in recalls(counts) if found is not None]).T
-    error = 1 - recall.mean()
-    below, above = np.linalg.norm([high - recall, recall - low], axis=1) / len(recall)
-    return Estimate(error, error - below, error + above)
+def auroc(scores: Float[np.ndarray, " N"], is_positive: Bool[np.ndarray, " N"]) -> float | None:
+    """The probability that a positive outscores a negative; None unless there are both."""
+    negatives, positives = np.sort(scores[~is_positive]), scores[is_positive]
+    below = negatives.searchsorted(positives, "left") + negatives.searchsorted(positives, "right")
+    return float(below.mean() / 2 / len(negatives)) if len(negatives) and len(positives) else None
 
 
-def reliability(per_image: Outcomes) -> list[Bin]:
+def reliability(per_image: Outcomes, groups: Groups) -> list[Bin]:
     """The mean confidence and the accuracy in N^(1/3) equal bins of confidence, at most 15."""
     bins = confidence_bins(
         per_image.confidence, min(round(len(per_image.bins) ** (1 / 3)), _MAX_BINS)
@@ -104,7 +130,7 @@ def reliability(per_image: Outcomes) -> list[Bin]:
         Bin(
             int(inside.sum()),
             per_image.confidence[inside].mean(),
-            proportion(per_image.correct[inside].sum(), inside.sum()),
+            fraction(per_image.correct[inside], groups[inside]),
         )
         for inside in members
     ]

@@ -32,7 +32,8 @@ def kernel_distance(real: Real[ArrayLike, "N D"], samples: Real[ArrayLike, "M D"
     x, y = _as_features(real, samples, least=2)
 
     def mean_kernel(a: np.ndarray, b: np.ndarray) -> float:
-        total = sum(np.sum((rows @ b.T / a.shape[1] + 1) ** 3) for rows in _blocks(a))
+        blocks = np.split(a, range(_BLOCK, len(a), _BLOCK))
+        total = sum(np.sum((rows @ b.T / a.shape[1] + 1) ** 3) for rows in blocks)
         if a is not b:
             return total / (len(a) * len(b))
         return (total - np.sum((np.square(a).mean(axis=1) + 1) ** 3)) / (len(a) * (len(a) - 1))
@@ -48,15 +49,17 @@ def precision_and_recall(
     A set's support is the union of balls that reach each point's `neighbours`-th nearest neighbour
     (Kynkaanniemi et al., 2019). Two sets from one distribution score below 1.
     """
+    # Imported here, since scikit-learn would slow the start of every command.
+    from sklearn.metrics import pairwise_distances_chunked
+    from sklearn.neighbors import NearestNeighbors
+
     require_at_least(1, neighbours=neighbours)
     x, y = _as_features(real, samples, least=neighbours + 1)
 
     def fraction_inside(points: np.ndarray, centres: np.ndarray) -> float:
-        is_inside = np.zeros(len(points), bool)
-        for some in _blocks(centres):
-            radii = np.partition(_squared_distances(some, centres), neighbours)[:, neighbours]
-            is_inside |= (_squared_distances(points, some) <= radii).any(axis=1)
-        return float(is_inside.mean())
+        radii = NearestNeighbors(n_neighbors=neighbours).fit(centres).kneighbors()[0][:, -1]
+        blocks = pairwise_distances_chunked(points, centres, working_memory=64)
+        return float(np.concatenate([(block <= radii).any(axis=1) for block in blocks]).mean())
 
     return fraction_inside(y, x), fraction_inside(x, y)
 
@@ -69,11 +72,3 @@ def _as_features(real: ArrayLike, samples: ArrayLike, least: int) -> tuple[np.nd
             f"given {x.shape} and {y.shape}"
         )
     return x, y
-
-
-def _blocks(rows: np.ndarray) -> list[np.ndarray]:
-    return np.array_split(rows, -(-len(rows) // _BLOCK))
-
-
-def _squared_distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return np.square(a).sum(axis=1)[:, None] + np.square(b).sum(axis=1) - 2 * a @ b.T

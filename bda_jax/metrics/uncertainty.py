@@ -6,9 +6,11 @@ import numpy as np
 from jaxtyping import ArrayLike, Bool, Float, Int
 from scipy.special import entr, log_softmax, softmax
 
+from bda_jax._core.groups import groups_per_class, numbered, shares
 from bda_jax.metrics.scores import checked
 
 _DRAWS = 64
+_OWN_QUANTILE = 2
 
 
 def as_log_probs(given: ArrayLike) -> Float[np.ndarray, "..."]:
@@ -44,27 +46,47 @@ def epistemic_fraction(
     return epistemic / np.maximum(epistemic + aleatoric, np.finfo(float).tiny)
 
 
-def conformal_quantile(scores: Float[ArrayLike, " N"], coverage: float) -> float:
+def conformal_quantile(
+    scores: Float[ArrayLike, " N"], coverage: float, groups: ArrayLike | None = None
+) -> float:
     """The ceil((N + 1) coverage)-th smallest score; infinite if there are not that many.
 
     A new score that is exchangeable with these is no larger, with probability `coverage` or more.
+    With `groups`, each has a total weight of 1, and that holds for a new group (Lee et al., 2023).
     """
     if not 0 < coverage < 1:
         raise ValueError(f"expected a coverage between 0 and 1, given {coverage}")
-    ordered = np.sort(np.asarray(scores, np.float64))
-    rank = max(math.ceil(round((len(ordered) + 1) * coverage, 9)), 1)
-    return float(ordered[rank - 1]) if rank <= len(ordered) else math.inf
+    values = np.asarray(scores, np.float64)
+    weights, order = shares(numbered(groups, len(values))), np.argsort(values)
+    rank = np.searchsorted(weights[order].cumsum(), (weights.sum() + 1) * coverage - 1e-7)
+    return float(values[order[rank]]) if rank < len(values) else math.inf
 
 
 def label_sets(
-    log_probs: Float[ArrayLike, "N K"], held_out_nll: Float[ArrayLike, " M"], coverage: float = 0.9
+    log_probs: Float[ArrayLike, "N K"],
+    held_out_nll: Float[ArrayLike, " M"],
+    coverage: float = 0.9,
+    *,
+    labels: Int[ArrayLike, " M"] | None = None,
+    groups: ArrayLike | None = None,
 ) -> Bool[np.ndarray, "N K"]:
-    """The classes with -log p no larger than the `conformal_quantile` of held-out -log p(y | x).
+    """The top class, and those with -log p within the `conformal_quantile` of held-out images'.
 
     Sets hold the true class for `coverage` of the images, on average over images and not for each
-    one. A set is empty where no class is likely enough.
+    one. They are smallest if a held-out image whose top class was right is given a score of 0.
+
+    Args:
+        labels: The held-out images'. A class with 2 / (1 - coverage) groups of them gets a quantile
+            of its own, and so that coverage by itself. The other classes share one.
     """
-    return -as_log_probs(log_probs) <= conformal_quantile(held_out_nll, coverage)
+    nll, scores = -as_log_probs(log_probs), np.asarray(held_out_nll)
+    numbers, num_classes = numbered(groups, len(scores)), nll.shape[1]
+    limits = np.full(num_classes, conformal_quantile(scores, coverage, numbers))
+    if labels is not None:
+        labels, needed = np.asarray(labels), round(_OWN_QUANTILE / (1 - coverage))
+        for k in np.flatnonzero(groups_per_class(labels, numbers, num_classes) >= needed):
+            limits[k] = conformal_quantile(scores[labels == k], coverage, numbers[labels == k])
+    return (nll <= limits) | (nll == nll.min(axis=1, keepdims=True))
 
 
 def label_suspicion(

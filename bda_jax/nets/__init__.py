@@ -1,5 +1,6 @@
 """Networks as Flax modules, and wrappers that fit any module to the interfaces."""
 
+from bda_jax.nets import siglip
 from bda_jax.nets.adversarial import (
     FastGenerator,
     OutlineAuthenticator,
@@ -12,9 +13,9 @@ from bda_jax.nets.backbones import with_backbone
 from bda_jax.nets.convnets import DropoutCNN, FastCNN, SmallCNN
 from bda_jax.nets.dinov2 import DINOv2
 from bda_jax.nets.pretrained import load_pretrained
-from bda_jax.nets.probe import linear_probe
 from bda_jax.nets.resnets import ResNet18, ResNetpa, WideResNet
-from bda_jax.nets.token_features import token_features
+from bda_jax.nets.siglip import SigLIP
+from bda_jax.nets.token_features import patch_features, token_features
 from bda_jax.nets.tokens import Tokens
 from bda_jax.nets.whitening import WhiteningStem
 from bda_jax.nets.wrappers import as_authenticator, as_classifier, as_generator
@@ -29,6 +30,7 @@ __all__ = [
     "PaperGenerator",
     "ResNet18",
     "ResNetpa",
+    "SigLIP",
     "SmallAuthenticator",
     "SmallCNN",
     "SmallGenerator",
@@ -38,8 +40,9 @@ __all__ = [
     "as_authenticator",
     "as_classifier",
     "as_generator",
-    "linear_probe",
     "load_pretrained",
+    "patch_features",
+    "siglip",
     "token_features",
     "with_backbone",
 ]

@@ -84,6 +84,7 @@ class DropoutCNN(nn.Module):
     width: int = 32
     dropout_rate: float = 0.5
     dtype: DTypeLike | None = None
+    has_batch_statistics = False
 
     @nn.compact
     def __call__(self, images: Images, train: bool = False) -> Float[Array, "B K"]:

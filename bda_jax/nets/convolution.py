@@ -12,19 +12,12 @@ from flax.linen.dtypes import promote_dtype
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from bda_jax.nets.narrow_convolution import narrow_convolution
+from bda_jax.nets.narrow_convolution import narrow_convolution, plain_convolution
 from bda_jax.nets.winograd import TILE, winograd_convolution
 
 Maps: TypeAlias = Float[Array, "B H W C"]
 NewMaps: TypeAlias = Float[Array, "B H_out W_out C_out"]
 Filters: TypeAlias = Float[Array, "h w C C_out"]
-
-
-def plain_convolution(maps: Maps, filters: Filters, stride: int) -> NewMaps:
-    """XLA's own convolution, which every other form here equals."""
-    return jax.lax.conv_general_dilated(
-        maps, filters, (stride, stride), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
-    )
 
 
 def _plan_axis(side: int, size: int, stride: int) -> tuple[int, slice, tuple[int, int, int]]:

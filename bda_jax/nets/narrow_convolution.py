@@ -10,11 +10,12 @@ _PIXELS_AT_ONCE = 2048
 """Few enough that their shifted copies stay in the cache."""
 
 
-def _convolve(
-    maps: Float[Array, "B H W C"], filters: Float[Array, "3 3 C C_out"]
-) -> Float[Array, "B H W C_out"]:
+def plain_convolution(
+    maps: Float[Array, "B H W C"], filters: Float[Array, "h w C C_out"], stride: int = 1
+) -> Float[Array, "B H_out W_out C_out"]:
+    """XLA's own SAME convolution, which every other form equals."""
     return jax.lax.conv_general_dilated(
-        maps, filters, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+        maps, filters, (stride, stride), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
     )
 
 
@@ -50,11 +51,11 @@ def _pull_back(inputs: tuple[Array, Array], to_outputs: Array) -> tuple[Array, A
     maps, filters = inputs
     # XLA would fold the reversal into the convolution, and then run that by a slower library.
     turned = jax.lax.optimization_barrier(filters[::-1, ::-1].swapaxes(2, 3))
-    return _convolve(to_outputs, turned), _filter_gradient(maps, to_outputs)
+    return plain_convolution(to_outputs, turned), _filter_gradient(maps, to_outputs)
 
 
-_with_own_gradients = jax.custom_vjp(_convolve)
-_with_own_gradients.defvjp(lambda *inputs: (_convolve(*inputs), inputs), _pull_back)
+_with_own_gradients = jax.custom_vjp(lambda maps, filters: plain_convolution(maps, filters))
+_with_own_gradients.defvjp(lambda *inputs: (plain_convolution(*inputs), inputs), _pull_back)
 
 
 def narrow_convolution(

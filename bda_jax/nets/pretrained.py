@@ -10,28 +10,64 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from bda_jax.interfaces import Params
-from bda_jax.nets.dinov2 import from_transformers
+from bda_jax.nets import dinov2, siglip
 from bda_jax.nets.timm_resnet import from_timm
+from bda_jax.nets.tokens import IMAGENET, PixelStatistics
+
+_FAMILIES = {
+    "dinov2": dinov2.from_transformers,
+    "dinov2_with_registers": dinov2.from_transformers,
+    "siglip": siglip.from_transformers,
+    "resnet18": lambda _, arrays, dtype: from_timm(arrays, dtype),
+}
 
 
 def load_pretrained(
-    config: Mapping[str, Any], arrays: Mapping[str, np.ndarray], dtype: DTypeLike | None = None
+    config: Mapping[str, Any],
+    arrays: Mapping[str, np.ndarray],
+    dtype: DTypeLike | None = None,
+    preprocessor: Mapping[str, Any] | None = None,
 ) -> tuple[nn.Module, Params]:
-    """A `DINOv2` or timm's ResNet18, from the contents of its config.json and model.safetensors.
+    """DINOv2, SigLIP or timm's ResNet18, from the contents of config.json and model.safetensors.
 
     `module.apply(variables, images)` takes grey or colour images in [-1, 1], and gives each
-    layer's `Tokens`, first to last. `dtype` is what it computes in; the variables are float32.
+    layer's `Tokens`, first to last. `dtype` is that of its products' factors; the variables are
+    float32. `preprocessor` is the model's preprocessor_config.json, if it has one.
     """
+    module, variables = on_host(config, arrays, dtype, preprocessor)
+    return module, jax.tree.map(jnp.asarray, variables)
+
+
+def on_host(
+    config: Mapping[str, Any],
+    arrays: Mapping[str, np.ndarray],
+    dtype: DTypeLike | None = None,
+    preprocessor: Mapping[str, Any] | None = None,
+) -> tuple[nn.Module, Params]:
+    """`load_pretrained`, with NumPy arrays for variables."""
     kind = config.get("model_type") or config.get("architecture")
+    if kind not in _FAMILIES:
+        raise ValueError(f"expected DINOv2, SigLIP or timm's resnet18, given the type {kind!r}")
     arrays = {name: np.asarray(array, np.float32) for name, array in arrays.items()}
-    module: nn.Module
     try:
-        if kind in ("dinov2", "dinov2_with_registers"):
-            module, variables = from_transformers(config, arrays, dtype)
-        elif kind == "resnet18":
-            module, variables = from_timm(arrays, dtype)
-        else:
-            raise ValueError(f"expected DINOv2 or timm's resnet18, given a model of type {kind!r}")
+        module, variables = _FAMILIES[kind](config, arrays, dtype)
     except KeyError as error:
         raise ValueError(f"expected a whole {kind} model, given one without {error}") from None
-    return module, jax.tree.map(jnp.asarray, variables)
+    module = module.clone(statistics=pixel_statistics(config, preprocessor or {}))
+    return module, jax.tree.map(np.ascontiguousarray, variables)
+
+
+def pixel_statistics(config: Mapping[str, Any], preprocessor: Mapping[str, Any]) -> PixelStatistics:
+    """The model's own, from timm's config or from a preprocessor, or else its family's."""
+    usual = siglip.STATISTICS if config.get("model_type") == "siglip" else IMAGENET
+    timm = config.get("pretrained_cfg", config)
+    mean = preprocessor.get("image_mean", timm.get("mean", usual.mean))
+    deviation = preprocessor.get("image_std", timm.get("std", usual.deviation))
+    if not preprocessor.get("do_normalize", True):
+        mean, deviation = 0, 1
+    given = [np.array(values, float).ravel() for values in (mean, deviation)]
+    if not all(len(x) in (1, 3) and np.isfinite(x).all() for x in given) or min(given[1]) <= 0:
+        raise ValueError(
+            f"expected 1 or 3 means and positive deviations of pixels, given {mean} and {deviation}"
+        )
+    return PixelStatistics(*(tuple(np.broadcast_to(x, 3).tolist()) for x in given))

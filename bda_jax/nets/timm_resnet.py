@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 
 from bda_jax.interfaces import Images, Params
 from bda_jax.nets.convolution import Maps, NewMaps
-from bda_jax.nets.tokens import Tokens, imagenet_normalised
+from bda_jax.nets.tokens import IMAGENET, PixelStatistics, Tokens
 
 
 class TimmResNet18(nn.Module):
@@ -19,6 +19,7 @@ class TimmResNet18(nn.Module):
 
     width: int = 64
     dtype: DTypeLike | None = None
+    statistics: PixelStatistics = IMAGENET
 
     @nn.compact
     def __call__(self, images: Images) -> tuple[Tokens, ...]:
@@ -27,7 +28,7 @@ class TimmResNet18(nn.Module):
             layer = nn.Conv(features, (size, size), stride, size // 2, dtype=self.dtype, name=name)
             return layer(maps)
 
-        maps = nn.relu(conv("conv1", imagenet_normalised(images), self.width, 7, 2))
+        maps = nn.relu(conv("conv1", self.statistics.normalised(images), self.width, 7, 2))
         maps = nn.max_pool(maps, (3, 3), (2, 2), ((1, 1), (1, 1)))
         stages = []
         for stage in range(4):

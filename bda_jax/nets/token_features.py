@@ -12,6 +12,10 @@ from jaxtyping import Array, Float
 
 from bda_jax._core.checks import require_at_least
 from bda_jax.interfaces import Images, Params
+from bda_jax.kernels.rare_patches import DISTINCT_ROWS, farthest_points
+
+_EARLY, _LATE = 0.5, 0.75
+"""Fractions of the depth. Defects stand out most at the later; the earlier has their texture."""
 
 
 def resized(images: Images, resolution: int, multiple: int) -> Float[Array, "B h w C"]:
@@ -29,28 +33,94 @@ def _pooling(size: int, cells: int) -> Float[np.ndarray, "cells size"]:
     return (overlaps.clip(0) * cells / size).astype(np.float32)
 
 
+def _layers(
+    module: nn.Module, variables: Params, images: Images, resolution: int, tile_size: int
+) -> Any:
+    """Each layer's `Tokens`. Of tiles, the patches are joined, and the class tokens averaged."""
+    patch, (count, height, width, channels) = getattr(module, "patch_size", 1), images.shape
+    if not 0 < tile_size < resolution:
+        return module.apply(variables, resized(images, resolution, patch))
+    sides = np.array([height, width]) * resolution / math.sqrt(height * width)
+    rows, cols = np.ceil(sides.round() / tile_size).astype(int).tolist()
+    down, across = (max(round(side / patch), 1) * patch for side in sides / (rows, cols))
+    whole = jax.image.resize(images, (count, rows * down, cols * across, channels), "cubic")
+    tiles = whole.reshape(count, rows, down, cols, across, channels).transpose(1, 3, 0, 2, 4, 5)
+    layers = jax.lax.map(lambda x: module.apply(variables, x), jax.lax.collapse(tiles, 0, 2))
+
+    def joined(patches: Array) -> Array:
+        grid = patches.reshape(rows, cols, *patches.shape[1:]).transpose(2, 0, 3, 1, 4, 5)
+        return grid.reshape(count, rows * grid.shape[2], -1, grid.shape[5])
+
+    return [(class_tokens.mean(axis=0), joined(patches)) for class_tokens, patches in layers]
+
+
+def _at(layers: Any, fraction: float) -> Float[Array, "B h w D"]:
+    return layers[math.ceil(len(layers) * fraction) - 1][1]
+
+
+def _pooled(patches: Float[Array, "B h w D"], rows: int, cols: int) -> Float[Array, "B P D"]:
+    if patches.shape[1:3] != (rows, cols):
+        down, across = map(_pooling, patches.shape[1:3], (rows, cols))
+        patches = jnp.einsum("ar,bc,nrcd->nabd", down, across, patches, precision="highest")
+    return jax.lax.collapse(patches, 1, 3)
+
+
+def _widened(tokens: Float[Array, "B T _"], width: int) -> Float[Array, "B T D"]:
+    return jnp.pad(tokens, ((0, 0), (0, 0), (0, width - tokens.shape[2])))
+
+
+def _distinct(layers: Any, num_layers: int, width: int) -> Float[Array, "B L _ D"]:
+    """The further rows of `token_features`, which `kernels.RarePatchKernel` takes apart."""
+    count, rows, cols, _ = _at(layers, _LATE).shape
+    both = [_widened(_pooled(_at(layers, x), rows, cols), width) for x in (_EARLY, _LATE)]
+    chosen = jax.vmap(lambda x: farthest_points(x, (DISTINCT_ROWS - 1) * num_layers // 2))(both[1])
+    tokens = jnp.take_along_axis(jnp.stack(both, axis=2), chosen[..., None, None], axis=1)
+    places = jnp.dstack([(chosen // cols + 0.5) / rows, (chosen % cols + 0.5) / cols])
+    last = _widened(places.reshape(count, num_layers, -1), width)[:, :, None]
+    return jnp.append(tokens.reshape(count, num_layers, -1, width), last, axis=2)
+
+
 def token_features(
-    module: nn.Module, *, resolution: int = 224, num_layers: int = 4, grid_size: int = 4
+    module: nn.Module,
+    *,
+    resolution: int = 224,
+    num_layers: int = 4,
+    grid_size: int = 4,
+    tile_size: int = 0,
+    rare_patches: bool = False,
 ) -> Callable[[Params, Images], Float[Array, "B L T D"]]:
     """`(variables, images) -> tokens`, for a module that gives each layer's `Tokens`.
 
     The L layers are evenly spaced, and end with the last; narrower ones are padded with zeros. A
     layer's T tokens are its class token, then its patch tokens pooled to a square grid, by rows.
     Images are resized to about `resolution` squared pixels, in their own proportions.
+
+    Args:
+        tile_size: At a higher resolution than this, the module sees tiles of at most this side, so
+            that the cost is linear in the pixels. With 0 it sees whole images.
+        rare_patches: Add 17 rows to each layer, for `kernels.RarePatchKernel`. They hold the
+            image's 8 L most distinct patches, unpooled and at two depths, and then their places.
     """
     require_at_least(1, resolution=resolution, num_layers=num_layers, grid_size=grid_size)
 
     def features(variables: Params, images: Images) -> Float[Array, "B L T D"]:
-        layers: Any = module.apply(
-            variables, resized(images, resolution, getattr(module, "patch_size", 1))
-        )
+        layers = _layers(module, variables, images, resolution, tile_size)
         depths = {math.ceil(len(layers) * (n + 1) / num_layers) for n in range(num_layers)}
-        width, stacked = layers[-1].class_token.shape[1], []
+        width, stacked = layers[-1][0].shape[1], []
         for class_token, patches in (layers[depth - 1] for depth in sorted(depths)):
-            down, across = (_pooling(side, grid_size) for side in patches.shape[1:3])
-            pooled = jnp.einsum("ar,bc,nrcd->nabd", down, across, patches, precision="highest")
-            tokens = jnp.append(class_token[:, None], jax.lax.collapse(pooled, 1, 3), axis=1)
-            stacked.append(jnp.pad(tokens, ((0, 0), (0, 0), (0, width - tokens.shape[2]))))
-        return jnp.stack(stacked, axis=1)
+            pooled = _pooled(patches, grid_size, grid_size)
+            stacked.append(_widened(jnp.append(class_token[:, None], pooled, axis=1), width))
+        tokens = jnp.stack(stacked, axis=1)
+        if rare_patches:
+            return jnp.append(tokens, _distinct(layers, len(depths), width), axis=2)
+        return tokens
 
     return features
+
+
+def patch_features(
+    module: nn.Module, *, resolution: int = 448, tile_size: int = 0
+) -> Callable[[Params, Images], Float[Array, "B h w D"]]:
+    """Like `token_features`, for every patch's token at three quarters of the module's depth."""
+    require_at_least(1, resolution=resolution)
+    return lambda *given: _at(_layers(module, *given, resolution, tile_size), _LATE)

@@ -80,6 +80,9 @@ def as_classifier(
 ) -> Classifier:
     """Wrap `module(images) -> logits[B, K]`.
 
+    A module without batch normalisation may say so with the attribute `has_batch_statistics =
+    False`. Its dropout then stays on in `Algorithm.objective`.
+
     Args:
         l2_penalty: The penalty is this times the sum of squares of the layers' kernels. An L2 of
             1e-4 on the mean loss is `l2_penalty = 1e-4 * num_train`.
@@ -121,7 +124,8 @@ def as_classifier(
             logits, state = _apply(module, params, state, keys, images, train=False)
         return layer_inputs.last(state[layer_inputs.COLLECTION], logits)
 
-    return Classifier(init, apply, penalty, features=features)
+    has_statistics = getattr(module, "has_batch_statistics", True)
+    return Classifier(init, apply, penalty, has_batch_statistics=has_statistics, features=features)
 
 
 def as_generator(

@@ -11,7 +11,9 @@ from typing import Any, Literal, NamedTuple
 from absl import flags
 
 from launch.configs.base import Config
+from launch.configs.one_pass import OnePassConfig
 from launch.configs.presets import named
+from launch.configs.shared import RunConfig
 from launch.runtime.console import UserError
 
 PREFIX = "config."
@@ -21,20 +23,25 @@ class Choice(NamedTuple):
     """A config with its name and, if it is a user's own, the file that made it.
 
     Attributes:
+        config: A `Config` or a `OnePassConfig`.
         original_file: What `file` is a copy of, if it is a workdir's.
     """
 
     name: str
-    config: Config
+    config: Any
     file: Path | None = None
     original_file: Path | None = None
 
     def code(self) -> str:
         """The user's file without its comments and layout; empty for a named config."""
-        return ast.unparse(ast.parse(self.file.read_bytes())) if self.file else ""
+        return code_of(self.file) if self.file else ""
 
 
-def _from_file(path: Path, imports_from: Path) -> Config:
+def code_of(file: Path) -> str:
+    return ast.unparse(ast.parse(file.read_bytes()))
+
+
+def _from_file(path: Path, imports_from: Path) -> RunConfig:
     if not path.is_file():
         raise UserError(f"The config file {path} does not exist.")
     if str(imports_from) not in sys.path:
@@ -50,7 +57,7 @@ def _from_file(path: Path, imports_from: Path) -> Config:
         ) from None
     get_config = getattr(module, "get_config", None)
     config = get_config() if callable(get_config) else None
-    if not isinstance(config, Config):
+    if not isinstance(config, Config | OnePassConfig):
         raise UserError(f"{path} must define get_config(), returning a launch.configs.Config.")
     return config
 
@@ -62,13 +69,9 @@ def choose(name_or_file: str, **overrides: Any) -> Choice:
     return Choice(path.stem, dataclasses.replace(_from_file(path, path.parent), **overrides), path)
 
 
-def restore(name: str, settings: dict[str, Any], copy: Path, original: str | None) -> Choice:
-    """A saved config. A user's own is run from its `copy`, with its `original`'s neighbours."""
-    kind = type(named(name) if original is None else _from_file(copy, Path(original).parent))
-    if unknown := settings.keys() - {field.name for field in dataclasses.fields(kind)}:
-        raise UserError(f"The run has the setting {min(unknown)}, which this version lacks.")
-    config = kind(**settings)
-    return Choice(name, config) if original is None else Choice(name, config, copy, Path(original))
+def saved_kind(name: str, copy: Path, original: str | None) -> type[RunConfig]:
+    """A saved config's class. A user's own is run from its `copy`, beside its `original`."""
+    return type(named(name) if original is None else _from_file(copy, Path(original).parent))
 
 
 class _IntegerList(flags.ArgumentParser):
@@ -88,7 +91,7 @@ class _OneOf(flags.ArgumentParser):
         return self._choices[str(argument).lower()]
 
 
-def define_flags(config: Config, values: flags.FlagValues) -> None:
+def define_flags(config: RunConfig, values: flags.FlagValues) -> None:
     """A `--config.FIELD` flag for each field."""
     parsers: dict[Any, flags.ArgumentParser] = {
         int: flags.IntegerParser(),

@@ -11,7 +11,8 @@ import optax
 from jaxtyping import Array
 
 from bda_jax import Algorithm, Classifier, algorithms, gp, kernels, nets, optimizers
-from launch.configs.base import Config, Task, setting
+from launch.configs.base import Config
+from launch.configs.shared import Task, setting
 from launch.runtime.console import UserError
 
 
@@ -49,7 +50,6 @@ class NetworkConfig(Config):
     )
     l2: float = setting(1e-4, "Times the kernels' sum of squares, added to the mean loss.", 0)
     dropout_samples: int = setting(0, "Keep dropout on at test time, for this many samples.", 0)
-    calibrate: bool = setting(False, "Fit a temperature on the validation images after training.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -5,8 +5,9 @@ from typing import Any, Literal
 
 from bda_jax import Algorithm, algorithms, augmentations
 from bda_jax.augmentations import Augmentation
-from launch.configs.base import Config, Task, setting
+from launch.configs.base import Config
 from launch.configs.classifiers import NetworkConfig
+from launch.configs.shared import Task, setting
 from launch.runtime.console import UserError
 
 _FLIP_HELP = "Mirror half of the real images; auto does so for colour images."

@@ -5,16 +5,20 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
-from bda_jax import Algorithm, gp
-from bda_jax.gp.invariances import invariant_one_pass
-from launch.configs.base import Task, setting
-from launch.configs.one_pass import OnePassConfig
+from bda_jax import gp, heads
+from bda_jax.gp.invariances import invariant_grid
+from bda_jax.interfaces import Images, Labels
+from launch.configs.one_pass import OnePassConfig, TrainingSet
+from launch.configs.shared import Task, setting
 from launch.runtime.console import UserError
 
-# A saved run's shapes follow from these, so changing them changes the workdir's format.
+# Workdirs of format 2 find their shapes by these.
 _SIZES = 32, 48, 64, 96, 128, 192, 256, 384, 512
 _MOST_OPERATIONS = 2e12
+_SAMPLED_IMAGES = 500
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,24 +60,39 @@ class GridConfig(OnePassConfig):
 
     def used_values(self, task: Task) -> dict[str, Any]:
         layers = self._layers(task)
-        return super().used_values(task) | {
+        return {
             "num_inducing": layers[-1].num_inducing,
             "patch_sizes": [layer.patch_size for layer in layers],
         }
 
-    def make_algorithm(self, task: Task) -> Algorithm:
-        build = functools.partial(gp.tick_grid, layers=self._layers(task), grid_size=self.grid_size)
+    def make_model(self, task: Task, images: Images, labels: Labels) -> gp.CollapsedGP:
+        """`gp.tick_grid` on a random sample of the training images, with any invariances."""
+        key = jax.random.fold_in(jax.random.key(self.seed), 0)
+        options: Any = {"grid_size": self.grid_size, "num_classes": task.num_classes}
+        build = functools.partial(gp.tick_grid, layers=self._layers(task), **options)
+        model = jax.jit(build)(key, images)
+        if not self.num_warps:
+            return model
+        return jax.jit(invariant_grid, static_argnums=3)(model, images, labels, self.num_warps)
+
+    def make_fit(self, task: Task, data: TrainingSet) -> heads.Fit:
+        """`heads.sparse_gp` of `make_model`'s GP."""
+        rows = np.random.RandomState([self.seed, 0]).permutation(task.num_train)[:_SAMPLED_IMAGES]
         middle = (self.num_ridges - 1) / 2
-        one_pass = functools.partial(
-            gp.one_pass,
-            num_train=task.num_train,
-            num_classes=task.num_classes,
+        return heads.sparse_gp(
+            self.make_model(task, data.inputs[rows], jnp.asarray(data.labels[rows])),
+            data.inputs,
+            data.labels,
             ridges=[self.ridge * 10 ** ((step - middle) / 2) for step in range(self.num_ridges)],
-            axis_name=task.axis_name,
+            total=data.total,
+            **self.head_options(task, data),
         )
-        if self.num_warps:
-            return invariant_one_pass(one_pass, build, task.num_classes, self.num_warps)
-        return one_pass(jax.jit(build))
+
+    def describe_fit(self, fit: heads.Fit) -> dict[str, float]:
+        """The learned invariances' ranges."""
+        ranges = dict(fit.posterior.features.warps.ranges) if self.num_warps else {}
+        degrees = {"rotation_degrees": float(np.rad2deg(ranges.pop("rotation")))} if ranges else {}
+        return degrees | {f"{name}_percent": 100 * float(value) for name, value in ranges.items()}
 
     def _layers(self, task: Task) -> list[gp.GridLayer]:
         (rows, columns, channels), layers = task.image_shape, []

@@ -1,43 +1,76 @@
-"""The base of configs that are fitted in one pass over the data, and not by gradient steps."""
+"""The base of configs that are fitted in closed form, and not by gradient steps."""
 
 import dataclasses
-from typing import Self
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
-from bda_jax import Algorithm
-from launch.configs.base import Config, Task, setting
+import numpy as np
+from jaxtyping import Array, Int
+
+from bda_jax.heads import Fit
+from bda_jax.heads.fit import Inputs
+from bda_jax.heads.sparse import Total
+from bda_jax.interfaces import Images, Params
+from launch.configs.shared import RunConfig, Task
 from launch.runtime.console import UserError
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class OnePassConfig(Config):
-    """A subclass's `make_algorithm` returns an `Algorithm` with a `finish`.
+class Backbone(NamedTuple):
+    """A frozen network in front of a head.
 
-    Its steps are given each training image once. No learning rate or schedule is used.
+    Attributes:
+        identity: All that its tokens depend on but the image, as JSON's types.
+        load: Gives `(weights, images) -> tokens` and the weights. Cached tokens need neither.
+        summary: What the head takes of an image's tokens, for NumPy's arrays and JAX's.
+        pooled: The part in which `token_copies` looks for near copies; None if there is none.
     """
 
-    steps: int = setting(1, "Ignored: a run sets it to the number of batches in one pass.", 1)
+    identity: Any
+    load: Callable[[], tuple[Callable[[Params, Images], Array], Params]]
+    summary: Callable[[Any], Any]
+    pooled: Callable[[Any], Any] | None = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.mixed_share:
-            raise UserError("config.mixed_share must be 0: a fit in one pass mixes no images.")
-        if self.label_smoothing:
-            raise UserError("config.label_smoothing must be 0 for a fit in one pass.")
-        if self.unlabelled and type(self).pool_size is OnePassConfig.pool_size:
-            self.pool_size(0, 0)  # Refuses now, before any image is read.
 
-    def pool_size(self, num_train: int, available: int) -> int:
+class TrainingSet(NamedTuple):
+    """What a head is fitted to. An array of rows indexes `inputs` and `pool`.
+
+    Attributes:
+        inputs: Pixels in [-1, 1], or the backbone's tokens.
+        total: Takes sums over the inputs on every device, and saves them as it goes.
+    """
+
+    inputs: Inputs
+    labels: Int[np.ndarray, " N"]
+    groups: Int[np.ndarray, " N"]
+    pool: Inputs | None
+    total: Total
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OnePassConfig(RunConfig):
+    """A fit in closed form. A subclass's `make_fit` calls a function of `bda_jax.heads`."""
+
+    held_out_name: ClassVar[str] = "leave-one-out"
+
+    def check_pool(self, num_train: int) -> None:
         raise UserError(
             "This config cannot learn from unlabelled images (config.unlabelled, or labels of -1). "
             "pretrained_tick can, and any config with gradient steps, such as small_gmcem_warp."
         )
 
-    @property
-    def unlabelled_per_batch(self) -> int:
-        return 0
+    def make_backbone(self, task: Task) -> Backbone | None:
+        """The frozen network whose tokens the head takes; None gives it the pixels."""
+        return None
 
-    def wrap_algorithm(self, algorithm: Algorithm, task: Task) -> Algorithm:
-        return algorithm
+    def make_fit(self, task: Task, data: TrainingSet) -> Fit:
+        """The head, fitted."""
+        raise NotImplementedError
 
-    def for_training_set(self, num_train: int) -> Self:
-        return dataclasses.replace(self, steps=-(-num_train // self.batch_size))
+    def describe_fit(self, fit: Fit) -> dict[str, float]:
+        """Figures for metrics.jsonl."""
+        return {}
+
+    def head_options(self, task: Task, data: TrainingSet) -> dict[str, Any]:
+        """The keywords that every head takes."""
+        aim = {"num_classes": task.num_classes, "equal_recall": self.equal_recall}
+        return aim | {"groups": data.groups}

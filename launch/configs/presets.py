@@ -4,16 +4,18 @@
 
 from typing import Any
 
-from launch.configs.base import SHIPPED_SAMPLE, Config
 from launch.configs.classifiers import DropoutConfig, GPConfig, NetworkConfig
 from launch.configs.fixed import PmdaConfig, StandardConfig, TrivialConfig
 from launch.configs.grid import GridConfig
 from launch.configs.methods import AcganConfig, GmcemConfig, GmcemGPConfig
+from launch.configs.one_pass import OnePassConfig
 from launch.configs.pretrained import (
+    PretrainedAnomalyConfig,
     PretrainedGmcemConfig,
     PretrainedGPConfig,
     PretrainedLinearConfig,
 )
+from launch.configs.shared import SHIPPED_SAMPLE, RunConfig
 from launch.runtime.command import suggestion
 from launch.runtime.console import UserError
 
@@ -26,7 +28,7 @@ SOURCES = {
     "cifar10": "cifar10",
     "cifar100": "cifar100",
 }
-_METHODS: dict[str, type[Config]] = {
+_METHODS: dict[str, type[RunConfig]] = {
     "plain": NetworkConfig,
     "pmda": PmdaConfig,
     "standard": StandardConfig,
@@ -217,9 +219,10 @@ _FINE_TUNED = _WARPS | dict(
     checkpoint_every=50,
 )
 # These fit themselves to any data, so they have no presets.
-PRETRAINED: dict[str, tuple[type[Config], Settings]] = {
+PRETRAINED: dict[str, tuple[type[RunConfig], Settings]] = {
     "pretrained_tick": (PretrainedGPConfig, _FROZEN),
     "pretrained_linear": (PretrainedLinearConfig, _FROZEN),
+    "pretrained_anomaly": (PretrainedAnomalyConfig, _FROZEN | {"resolution": 448}),
     "pretrained_gmcem_warp": (PretrainedGmcemConfig, _FINE_TUNED),
 }
 
@@ -263,7 +266,7 @@ def listing() -> str:
     return "\n".join("  " + " ".join(line) for line in [*map(_names, SOURCES), [*PRETRAINED]])
 
 
-def named(name: str, **overrides: Any) -> Config:
+def named(name: str, **overrides: Any) -> Any:
     """The config called `name`, with `overrides`.
 
     Other defaults follow `depth`, `generator` and `classifier`: a network other than `fast` brings
@@ -271,7 +274,11 @@ def named(name: str, **overrides: Any) -> Config:
     """
     if name in PRETRAINED:
         kind, settings = PRETRAINED[name]
-        return kind(**settings | overrides)
+        config: Any = kind(**settings | overrides)
+        if issubclass(kind, OnePassConfig) and config.resolution > 224:
+            # The longer side, so that an oblong image keeps its pixels too.
+            return kind(**settings | {"max_image_size": config.resolution * 3 // 2} | overrides)
+        return config
     if name not in NAMES:
         raise UserError(
             f"Unknown config {name!r}.{suggestion(name, [*NAMES, *PRETRAINED])} "

@@ -3,131 +3,256 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Literal, Self
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from bda_jax import Algorithm, Classifier, algorithms, gp, nets
+from bda_jax import Classifier, heads, nets
+from bda_jax.heads import text
+from bda_jax.heads.pool import SelfTrained
 from bda_jax.interfaces import Images, Params
-from launch.configs.base import Config, Task, setting
+from bda_jax.nets import siglip
+from bda_jax.nets.tokens import IMAGENET
 from launch.configs.methods import _Gmcem
-from launch.configs.one_pass import OnePassConfig
+from launch.configs.one_pass import Backbone, OnePassConfig, TrainingSet
+from launch.configs.shared import RunConfig, Task, setting
 from launch.runtime import backbones
-from launch.runtime.console import UserError
+from launch.runtime.console import UserError, notice
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Pretrained(Config):
+class _Pretrained(RunConfig):
     backbone: str = setting(
-        "facebook/dinov2-small", "DINOv2 or timm's ResNet18: a Hugging Face name, or a folder."
+        "facebook/dinov2-small",
+        "DINOv2, SigLIP or timm's ResNet18: a Hugging Face name, or a folder.",
     )
     backbone_sha256: str = setting(
         "", "The SHA-256 of the backbone's weights. A run fills it in, and refuses other weights."
     )
+    backbone_config_sha256: str = setting("", "Likewise that of its configuration.")
+    backbone_revision: str = setting("", "Its commit or branch on the Hub. A run fills it in.")
+    pixel_statistics: Literal["own", "imagenet"] = setting(
+        "own", "The mean and deviation that normalise the backbone's pixels."
+    )
     resolution: int = setting(
-        224, "Images are resized for the backbone to the area of a square of this side.", 14, 1024
+        224, "Images are resized for the backbone to the area of a square of this side.", 14, 4096
+    )
+    tile_size: int = setting(
+        448, "Above this resolution, the backbone sees tiles of this side; 0 never does.", 0
     )
 
     def pinned(self) -> Self:
-        found = backbones.digest(self.backbone)
-        if self.backbone_sha256 not in ("", found):
+        pin = backbones.pin(self.backbone, self.backbone_revision)
+        if self.backbone_sha256 not in ("", pin.sha256):
             raise UserError(
-                f"The weights of {self.backbone} are not the run's: their SHA-256 is {found}, and "
-                f"config.backbone_sha256 is {self.backbone_sha256}. Put the run's own back."
+                f"The weights of {self.backbone} are not the run's: their SHA-256 is {pin.sha256}, "
+                f"and config.backbone_sha256 is {self.backbone_sha256}. Put the run's own back."
             )
-        backbone = backbones.canonical(self.backbone)
-        return dataclasses.replace(self, backbone=backbone, backbone_sha256=found)
+        if self.backbone_config_sha256 not in ("", pin.config_sha256):
+            raise UserError(f"The JSON files of {self.backbone} are not the run's. Put those back.")
+        found: Any = {f"backbone_{name}": getattr(pin, name) for name in pin._fields[1:]}
+        return dataclasses.replace(self, backbone=pin.backbone, **found)
+
+    def _pin(self) -> backbones.Pin:
+        return backbones.pin(self.backbone, self.pinned().backbone_revision)
+
+    def _features(self, module: nn.Module, **sizes: Any) -> Callable[[Params, Images], Array]:
+        return nets.token_features(module, **sizes)
 
     def _tokens(self, task: Task) -> tuple[Callable[[Params, Images], Array], Params]:
-        """A function from images to `nets.token_features`, and the weights that it takes."""
+        """A function from images to the config's tokens, and the weights that it takes."""
         if task.image_shape[2] not in (1, 3):
             raise UserError(
                 f"A backbone takes grey or colour images, and these have {task.image_shape[2]} "
                 "channels. A config that is not pretrained, such as small_trivial, takes any."
             )
-        module, weights = _load(self.backbone, self.pinned().backbone_sha256, jnp.dtype(task.dtype))
-        return nets.token_features(module, resolution=self.resolution), weights
+        module, weights = _load(self._pin(), jnp.dtype(task.dtype))
+        if self.pixel_statistics == "imagenet":
+            module = module.clone(statistics=IMAGENET)
+        return self._features(module, resolution=self.resolution, tile_size=self.tile_size), weights
 
 
 @functools.lru_cache(maxsize=1)
-def _load(backbone: str, digest: str, dtype: DTypeLike) -> tuple[nn.Module, Params]:
+def _load(pin: backbones.Pin, dtype: DTypeLike) -> tuple[nn.Module, Params]:
     """The weights stay on the host, so that no step can donate them."""
-    module, weights = backbones.load(backbone, dtype)
-    return module, jax.device_get(weights)
+    return backbones.load(pin.backbone, dtype, pin.revision)
 
 
-def _summary(tokens: Float[Array, "B L T D"]) -> Float[Array, "B 1 2 D"]:
+_class_directions = functools.lru_cache(maxsize=1)(backbones.class_directions)
+
+
+def _pooled(tokens: Any) -> Any:
+    """The class token and the 4x4 grid, without the rows that may follow."""
+    return tokens[:, :, :17]
+
+
+def _summary(tokens: Any) -> Float[Array, "B 1 2 D"]:
     """The last layer's class token and mean patch token, on which DINOv2's authors probe."""
-    return jnp.stack([tokens[:, -1:, 0], tokens[:, -1:, 1:].mean(axis=2)], axis=2)
+    last = _pooled(tokens)[:, -1:].astype(np.float32)
+    return last.__array_namespace__().stack([last[:, :, 0], last[:, :, 1:].mean(axis=2)], axis=2)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Frozen(_Pretrained, OnePassConfig):
-    def frozen_weights(self, task: Task) -> Params:
-        return self._tokens(task)[1]
+    token_precision: Literal["float16", "float32"] = setting(
+        "float16", "What the backbone's tokens are rounded to, and cached in."
+    )
+
+    def make_backbone(self, task: Task) -> Backbone:
+        def load() -> tuple[Callable[[Params, Images], Array], Params]:
+            tokens, weights = self._tokens(task)
+            return lambda *given: tokens(*given).astype(self.token_precision), weights
+
+        pin, products = self._pin(), jnp.dtype(task.dtype).name
+        identity = pin.sha256, pin.config_sha256, self.resolution, products, self.token_precision
+        identity += (self.pixel_statistics,) * (self.pixel_statistics != "own")  # type: ignore[assignment]
+        identity += (self.tile_size,) * (0 < self.tile_size < self.resolution)  # type: ignore[assignment]
+        return Backbone(identity, load, lambda tokens: tokens)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PretrainedGPConfig(_Frozen):
+class _Pooled(_Frozen):
+    rare_patches: bool = setting(
+        True, "Keep each image's most distinct patches, in which a GP can see a small mark."
+    )
+
+    def _features(self, module: nn.Module, **sizes: Any) -> Callable[[Params, Images], Array]:
+        return nets.token_features(module, rare_patches=self.rare_patches, **sizes)
+
+    def make_backbone(self, task: Task) -> Backbone:
+        """`nets.token_features` of `backbone`."""
+        backbone = super().make_backbone(task)
+        identity = backbone.identity + ("rare patches",) * self.rare_patches
+        return backbone._replace(identity=identity, pooled=_pooled)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PretrainedAnomalyConfig(_Frozen):
+    """From normal images alone, a GP's variance at each patch finds and places what is unusual."""
+
+    needs_classes: ClassVar[bool] = False
+
+    normal_class: str = setting(
+        "", "The class without defects; by default the only one, or good, normal or ok."
+    )
+    false_alarm_rate: float = setting(
+        0.1, "The most of new normal images to flag. A rate of 1/n needs n - 1 of them.", 1e-6, 0.4
+    )
+
+    def _features(self, module: nn.Module, **sizes: Any) -> Callable[[Params, Images], Array]:
+        return nets.patch_features(module, **sizes)
+
+    def make_backbone(self, task: Task) -> Backbone:
+        """`nets.patch_features` of `backbone`."""
+        backbone = super().make_backbone(task)
+        return backbone._replace(identity=(*backbone.identity, "every patch"))
+
+    def make_fit(self, task: Task, data: TrainingSet) -> heads.Fit:
+        """`heads.anomaly_gp`."""
+        return heads.anomaly_gp(data.inputs, groups=data.groups)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PretrainedGPConfig(_Pooled):
     """A GP with RBF, patch-sum and TICK kernels on the frozen backbone's tokens."""
 
     num_inducing: int = setting(
         2000, "The GP is exact up to this many images, and then sparse on this many.", 2
     )
+    text_prior: bool = setting(False, "Start from what the classes' names say, by text_backbone.")
+    text_backbone: str = setting(
+        "google/siglip-base-patch16-224", "A SigLIP. This one is a download of 810 MB."
+    )
+    text_backbone_sha256: str = setting("", "As backbone_sha256.")
+
+    def pinned(self) -> Self:
+        if not self.text_prior:
+            return super().pinned()
+        pin = backbones.pin(self.text_backbone)
+        if self.text_backbone_sha256 not in ("", pin.sha256):
+            raise UserError(
+                f"The weights of {self.text_backbone} are not the run's. Put those back."
+            )
+        found: Any = {"text_backbone": pin.backbone, "text_backbone_sha256": pin.sha256}
+        return dataclasses.replace(super().pinned(), **found)
+
+    def make_backbone(self, task: Task) -> Backbone:
+        """With `text_prior`, each image's embedding by `text_backbone` follows its tokens."""
+        alone = super().make_backbone(task)
+
+        def load() -> tuple[Callable[[Params, Images], Array], Params]:
+            (tokens, first), (module, second) = (
+                alone.load(),
+                backbones.load(self.text_backbone, task.dtype),
+            )
+
+            def both(weights: Params, images: Images) -> Array:
+                embeddings = siglip.image_embeddings(module, weights[1], images)  # type: ignore[arg-type]
+                joined = text.with_embeddings(tokens(weights[0], images), embeddings)
+                return joined.astype(self.token_precision)
+
+            return both, (first, second)
+
+        identity = *alone.identity, self.pinned().text_backbone_sha256
+        return alone._replace(identity=identity, load=load) if self.text_prior else alone
+
+    def class_directions(self, class_names: tuple[str, ...]) -> np.ndarray | None:
+        """From embeddings to zero-shot logits; None without `text_prior`."""
+        return _class_directions(self.text_backbone, class_names) if self.text_prior else None
 
     @property
     def objective_name(self) -> str:
         return "neg_log_evidence"
 
-    def init_size(self, task: Task) -> int:
-        return self.num_inducing if task.num_train > self.num_inducing else 1
-
-    def pool_size(self, num_train: int, available: int) -> int:
-        if num_train >= self.num_inducing:
+    def check_pool(self, num_train: int) -> None:
+        if num_train > self.num_inducing:
             raise UserError(
-                f"Only an exact GP learns from unlabelled images, and {num_train:,} labelled ones "
-                f"leave no room for them: raise config.num_inducing from {self.num_inducing}."
+                f"Only an exact GP learns from unlabelled images, and there are {num_train:,} "
+                f"labelled ones: raise config.num_inducing from {self.num_inducing}."
             )
-        return min(available, self.num_inducing - num_train)
 
     def used_values(self, task: Task) -> dict[str, Any]:
-        return super().used_values(task) | {"is_exact": task.num_train <= self.num_inducing}
+        return {"is_exact": task.num_train <= self.num_inducing}
 
-    def make_algorithm(self, task: Task) -> Algorithm:
-        """`gp.token_gp` behind the frozen backbone."""
-        head = gp.token_gp(
-            num_train=task.num_train,
-            num_classes=task.num_classes,
+    def make_fit(self, task: Task, data: TrainingSet) -> heads.Fit:
+        """`heads.token_gp`."""
+        fit = heads.token_gp(
+            data.inputs,
+            data.labels,
+            pool=data.pool,
+            class_directions=self.class_directions(task.class_names),
+            rare_patches=self.rare_patches,
             num_inducing=self.num_inducing,
-            num_unlabelled=task.num_unlabelled,
-            axis_name=task.axis_name,
+            total=data.total,
+            **self.head_options(task, data),
         )
-        return algorithms.on_features(*self._tokens(task), head)
+        if data.pool and not isinstance(
+            getattr(fit.posterior, "residual", fit.posterior), SelfTrained
+        ):
+            notice("The pool is not used yet: the labels alone do no better than chance. Add some.")
+        return fit
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PretrainedLinearConfig(_Frozen):
+class PretrainedLinearConfig(_Pooled):
     """The baseline: cross-validated logistic regression on the frozen backbone's last layer."""
 
-    @property
-    def held_out_name(self) -> str:
-        return "cross-validation"
+    held_out_name: ClassVar[str] = "cross-validation"
 
-    def init_size(self, task: Task) -> int:
-        return 1
+    def make_backbone(self, task: Task) -> Backbone:
+        """The last layer's class token and mean patch token."""
+        return super().make_backbone(task)._replace(summary=_summary)
 
-    def make_algorithm(self, task: Task) -> Algorithm:
-        """`nets.linear_probe` behind the frozen backbone."""
-        tokens, weights = self._tokens(task)
-        head = nets.linear_probe(
-            num_train=task.num_train, num_classes=task.num_classes, axis_name=task.axis_name
-        )
-        return algorithms.on_features(lambda *given: _summary(tokens(*given)), weights, head)
+    def make_fit(self, task: Task, data: TrainingSet) -> heads.Fit:
+        """`heads.linear_probe`."""
+        features = data.inputs[np.arange(task.num_train)]
+        return heads.linear_probe(features, data.labels, **self.head_options(task, data))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

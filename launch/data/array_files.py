@@ -13,12 +13,12 @@ from pathlib import Path
 import numpy as np
 
 from launch.data import limits
-from launch.data.arrays import Raw, Source, split_called
-from launch.data.labels import as_text
+from launch.data.arrays import SPLITS, Raw, Source, split_called
+from launch.data.labels import as_groups, as_text
 from launch.runtime.console import UserError, notice
 
 _UNREADABLE = (OSError, EOFError, ValueError, struct.error, zipfile.BadZipFile, zlib.error)
-_PARTS = {"x": "x", "images": "x", "y": "y", "labels": "y"}
+_PARTS = {"x": "x", "images": "x", "y": "y", "labels": "y", "groups": "groups", "group": "groups"}
 _IDX_NAME = re.compile(
     r"(?!\.).*?(?P<split>train|t10k|test)[-_.](?P<part>images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?",
     re.IGNORECASE,
@@ -27,12 +27,12 @@ _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 
 
 @contextlib.contextmanager
-def _reading(path: Path, suffix: str) -> Iterator[None]:
+def _reading(path: Path, kind: str) -> Iterator[None]:
     try:
         yield
     except _UNREADABLE as error:
-        hint = " Save plain arrays of numbers or strings." if "bject" in str(error) else ""
-        raise UserError(f"{path} is not a readable {suffix} file: {error}.{hint}") from None
+        cause = "save plain arrays of numbers or strings" if "bject" in str(error) else error
+        raise UserError(f"{path} is damaged, or not a readable {kind} file: {cause}.") from None
 
 
 def _usual_name(key: str) -> str:
@@ -40,19 +40,14 @@ def _usual_name(key: str) -> str:
     words = key.lower().split("_")
     parts = [_PARTS[word] for word in words if word in _PARTS]
     splits = [split_called(word) for word in words if word not in _PARTS] or ["train"]
-    return (
-        f"{parts[0]}_{splits[0]}" if len(parts) == len(splits) == 1 and splits[0] else key.lower()
-    )
+    is_usual = len(parts) == len(splits) == 1 and splits[0]
+    return f"{parts[0]}_{splits[0]}" if is_usual else key.lower()
 
 
 @contextlib.contextmanager
 def _archive(path: Path) -> Iterator[tuple[np.lib.npyio.NpzFile, dict[str, str]]]:
     """An open .npz file, and its keys by their usual names."""
-    with (
-        _reading(path, ".npz"),
-        path.open("rb") as file,
-        np.lib.npyio.NpzFile(file, allow_pickle=False) as archive,
-    ):
+    with _reading(path, "npz"), path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
         assert archive.zip is not None
         if not all(name.endswith(".npy") for name in archive.zip.namelist()):
             raise UserError(f"{path} is an archive of other files than arrays. Unpack it first.")
@@ -65,15 +60,17 @@ def _archive(path: Path) -> Iterator[tuple[np.lib.npyio.NpzFile, dict[str, str]]
 
 
 def read_npz(path: Path) -> Source:
-    """`x_train` and `y_train`, likewise for `val` and `test`, and optionally `class_names`."""
-    wanted = {f"{part}_{split}" for part in "xy" for split in ("train", "val", "test")}
+    """`x_train` and `y_train`, likewise for `val` and `test`, perhaps groups and names."""
+    wanted = {f"{part}_{split}" for part in _PARTS.values() for split in SPLITS}
     with _archive(path) as (archive, keys):
         arrays = {name: archive[keys[name]] for name in keys.keys() & {*wanted, "class_names"}}
     splits = {}
-    for split in "train", "val", "test":
-        images, labels = arrays.get(f"x_{split}"), arrays.get(f"y_{split}")
+    for split in SPLITS:
+        images, labels, groups = (arrays.get(f"{part}_{split}") for part in ("x", "y", "groups"))
         if images is not None and labels is not None:
-            splits[split] = Raw(images, labels, f"{path}, {split} split")
+            if groups is not None and (groups := as_groups(groups)).shape != images.shape[:1]:
+                raise UserError(f"{path}: groups_{split} needs one value for each image.")
+            splits[split] = Raw(images, labels, f"{path}, {split} split", groups)
         elif images is not None or labels is not None:
             raise UserError(f"{path} needs both x_{split} and y_{split}, and has only one.")
     if not splits:
@@ -92,17 +89,14 @@ def read_npz_images(path: Path, preferred: str = "test") -> np.ndarray:
         wanted = [name for name in (f"x_{preferred}", "x_test") if name in names] or names
         if wanted is names and len(names) != 1:
             found = ", ".join(keys.values()) or "nothing"
-            raise UserError(
-                f"{path}: expected x_{preferred} or one array of images, found {found}."
-            )
-        key = keys[wanted[0]]
+            raise UserError(f"{path}: expected x_{preferred} or one array, found {found}.")
         if len(names) > 1:
-            notice(f"Using {key} of {path}.")
-        return archive[key]
+            notice(f"Using {keys[wanted[0]]} of {path}.")
+        return archive[keys[wanted[0]]]
 
 
 def read_npy(path: Path) -> np.ndarray:
-    with _reading(path, ".npy"):
+    with _reading(path, "npy"):
         return np.lib.format.open_memmap(path, mode="r")
 
 
@@ -111,17 +105,15 @@ def is_idx_name(name: str) -> bool:
 
 
 def read_idx(path: Path) -> np.ndarray:
-    try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            zero, code, rank = struct.unpack(">HBB", file.read(4))
-            if zero or code not in _IDX_TYPES:
-                raise ValueError("it has no IDX header (a compressed file's name must end in .gz)")
-            shape = struct.unpack(f">{rank}I", file.read(4 * rank))
-            size = math.prod(shape) * np.dtype(_IDX_TYPES[code]).itemsize
-            limits.check_saved(size, path)
-            return np.frombuffer(file.read(size + 1), _IDX_TYPES[code]).reshape(shape)
-    except _UNREADABLE as error:
-        raise UserError(f"{path} is damaged, cut short or not an IDX file: {error}.") from None
+    opened = gzip.open if path.suffix.lower() == ".gz" else open
+    with _reading(path, "IDX"), opened(path, "rb") as file:
+        zero, code, rank = struct.unpack(">HBB", file.read(4))
+        if zero or code not in _IDX_TYPES:
+            raise ValueError("it has no IDX header (a compressed file's name must end in .gz)")
+        shape = struct.unpack(f">{rank}I", file.read(4 * rank))
+        size = math.prod(shape) * np.dtype(_IDX_TYPES[code]).itemsize
+        limits.check_saved(size, path)
+        return np.frombuffer(file.read(size + 1), _IDX_TYPES[code]).reshape(shape)
 
 
 def find_idx(folder: Path) -> dict[tuple[str, str], Path]:
@@ -137,8 +129,8 @@ def find_idx(folder: Path) -> dict[tuple[str, str], Path]:
     return found
 
 
-def read_idx_folder(folder: Path, found: dict[tuple[str, str], Path]) -> Source:
-    splits = {}
+def read_idx_folder(folder: Path) -> Source:
+    found, splits = find_idx(folder), {}
     for split in sorted({split for split, _ in found}):
         for part in "images", "labels":
             if (split, part) not in found:

@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
-from jaxtyping import Int, UInt8
+from jaxtyping import Int, Shaped, UInt8
 from PIL import Image
 
+SPLITS = "train", "val", "test"
 _SPLIT_WORDS = {
     **dict.fromkeys(["train", "training", "trainset"], "train"),
     **dict.fromkeys(["val", "valid", "validate", "validation", "valset", "dev"], "val"),
@@ -22,14 +23,16 @@ class Pictures:
     """Images that are decoded on demand. `ids` name them in results, `places` in messages.
 
     `all_splits` are those of the same source, so that one error can name every damaged file.
-    Without `keeps_bands`, Pillow reads even scientific TIFFs.
+    `as_released` ignores colour profiles and TIFFs' tags, as release 0.2.0 did. Without
+    `keeps_bands`, Pillow also reads even scientific TIFFs.
     """
 
     ids: Sequence[str]
     places: Sequence[str]
-    open: Callable[[int], BinaryIO | Image.Image]
+    open: Callable[[int], BinaryIO | Image.Image | np.ndarray]
     all_splits: Sequence["Pictures"] = ()
     keeps_bands: bool = True
+    as_released: bool = False
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -42,19 +45,55 @@ class Pictures:
 Images = np.ndarray | Pictures
 
 
+class Bands(NamedTuple):
+    """An image that is decoded without Pillow."""
+
+    pixels: Shaped[np.ndarray, "H W C"]
+    has_frames: bool = False
+
+
+class Columns(NamedTuple):
+    """The headings that a user names. Each overrides any guess, and the group may be "none"."""
+
+    file: str = ""
+    label: str = ""
+    group: str = ""
+
+    @property
+    def named(self) -> dict[str, str]:
+        """By their roles."""
+        given = self._replace(group="") if self.group.lower() == "none" else self
+        return {role: name for role, name in given._asdict().items() if name}
+
+
+GUESSED = Columns()
+
+
 class Raw(NamedTuple):
-    """One split as it was saved. `where` names it in messages."""
+    """One split as it was saved. `where` names it in messages.
+
+    Images with the same text in `groups`, in any split, belong together, and "" is in no group.
+    `is_random` is False for an image that was chosen for labelling, and so is no fair test.
+    `masks` are the files that mark each image's defects.
+    """
 
     images: Images
     labels: np.ndarray
     where: str
+    groups: np.ndarray | None = None
+    is_random: np.ndarray | None = None
+    masks: Sequence[Path | None] | None = None
 
 
 class Source(NamedTuple):
-    """The splits that a source has, of "train", "val" and "test", and its classes' names."""
+    """The splits that a source has, of "train", "val" and "test", and its classes' names.
+
+    `pool` holds the images that the source itself marks as unlabelled.
+    """
 
     splits: dict[str, Raw]
     class_names: Sequence[str] | None = None
+    pool: Images | None = None
 
 
 class Split(NamedTuple):
@@ -63,6 +102,10 @@ class Split(NamedTuple):
 
     def take(self, rows: Int[np.ndarray, "..."]) -> "Split":
         return Split(self.images[rows], self.labels[rows])
+
+
+def as_released(images: Images) -> Images:
+    return replace(images, as_released=True) if isinstance(images, Pictures) else images
 
 
 def ids_of(images: Images) -> list[str]:

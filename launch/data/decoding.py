@@ -3,19 +3,21 @@
 import contextlib
 import functools
 import importlib.util
+import io
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from jaxtyping import Shaped
-from PIL import ExifTags, Image, ImageMode, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageMode, ImageOps, UnidentifiedImageError
 from tqdm import tqdm
 
-from launch.data import extras, tiffs
-from launch.data.arrays import Pictures
+from launch.data import dicom, extras, tiffs
+from launch.data.arrays import Bands, Pictures
 from launch.runtime.console import UserError
 
 # Pillow only recognises these, or hands them to another program.
@@ -38,8 +40,8 @@ class Header(NamedTuple):
     size: tuple[int, int]
     channels: int
     is_deep: bool
-    is_truncated: bool
-    has_frames: bool
+    is_truncated: bool = False
+    has_frames: bool = False
 
 
 class _Damaged(UserError):
@@ -58,11 +60,19 @@ def _formats() -> list[str]:
 def _suffixes() -> tuple[str, ...]:
     formats = {*_formats(), "MPO"}  # The JPEG reader opens MPO files.
     known = (suffix for suffix, name in Image.registered_extensions().items() if name in formats)
-    return *known, *_HEIF_SUFFIXES
+    return *known, *_HEIF_SUFFIXES, *dicom.SUFFIXES
 
 
 def is_image_name(name: str) -> bool:
     return name.lower().endswith(_suffixes())
+
+
+def is_image(path: Path) -> bool:
+    """By its name, or by its content if it has no suffix, as scanners' DICOM files often do."""
+    if not path.suffix[1:2].isalpha() and path.name != "DICOMDIR" and path.is_file():
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            return dicom.is_dicom(file)
+    return is_image_name(path.name)
 
 
 def needs_extra(name: str) -> bool:
@@ -71,33 +81,45 @@ def needs_extra(name: str) -> bool:
 
 @contextlib.contextmanager
 def _opened(pictures: Pictures, row: int) -> Iterator[Any]:
-    """A Pillow image, or `tiffs.Bands`."""
-    place = pictures.places[row]
+    """A Pillow image, or `Bands`."""
+    place, old = pictures.places[row], pictures.as_released
     try:
-        if isinstance(file := pictures.open(row), Image.Image):
-            yield file.copy()
-        else:
-            with file:
-                if pictures.keeps_bands and (bands := tiffs.read_bands(file, place)):
-                    yield bands
-                else:
-                    with Image.open(file, formats=_formats()) as image:
-                        yield image
+        if isinstance(file := pictures.open(row), Image.Image | np.ndarray):
+            yield Bands(np.atleast_3d(file)) if isinstance(file, np.ndarray) else file.copy()
+            return
+        with file:
+            if dicom.is_dicom(file):
+                yield dicom.read(file, place)
+            elif pictures.keeps_bands and (bands := tiffs.read_bands(file, place, old)):
+                yield bands
+            else:
+                with Image.open(file, formats=_formats()) as image:
+                    yield image
     except UserError:
         raise
     except Image.DecompressionBombError as error:
         raise _Damaged(f"{place} is too large. {str(error).partition(', could')[0]}.") from None
     except UnidentifiedImageError:
         if needs_extra(place):
-            raise UserError(f"{place} is a HEIC image. {extras.HOW_TO_INSTALL}") from None
+            raise UserError(f"{place} is a HEIC image. {extras.how_to_install()}") from None
         raise _Damaged(f"{place} is empty, damaged or not an image.") from None
     except Exception as error:  # The decoders' errors share no base class.
         raise _Damaged(f"{place} cannot be read as an image: {str(error).strip()}.") from None
 
 
+def _has_deep_colour(image: Any, as_released: bool) -> bool:
+    """Whether the file has 16 bits where Pillow gives 8."""
+    settings = str([tile[3] for tile in getattr(image, "tile", ())])
+    if image.format == "JPEG2000" and not as_released:
+        image.fp.seek(0)
+        # The SIZ segment gives the first component's depth, less one.
+        return image.fp.read(1 << 16).partition(b"\xff\x4f\xff\x51")[2][38:39] == b"\x0f"
+    return ";16" in settings or (image.format == "PPM" and "65535" in settings and not as_released)
+
+
 def header(pictures: Pictures, row: int) -> Header:
     with _opened(pictures, row) as image:
-        if isinstance(image, tiffs.Bands):
+        if isinstance(image, Bands):
             height, width, bands = image.pixels.shape
             is_deep = image.pixels.dtype != np.uint8
             return Header((height, width), bands, is_deep, False, image.has_frames)
@@ -110,17 +132,34 @@ def header(pictures: Pictures, row: int) -> Header:
             size=image.size if turned else image.size[::-1],
             channels=1 if mode.basemode == "L" else 3,
             is_deep=is_deep,
-            is_truncated=not is_deep
-            and ";16" in str([tile[3] for tile in getattr(image, "tile", ())]),
+            is_truncated=not is_deep and _has_deep_colour(image, pictures.as_released),
             # A camera's JPEG holds its preview as a second frame.
             has_frames=image.format != "MPO" and getattr(image, "is_animated", False),
         )
 
 
-def _finite(values: np.ndarray, place: str) -> np.ndarray:
-    if not np.isfinite(values).all():
-        raise _Damaged(f"{place} has a NaN or infinite pixel.")
-    return values
+@functools.lru_cache(16)
+def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None for a profile that is broken or of another mode, which viewers ignore too."""
+    with contextlib.suppress(ImageCms.PyCMSError):
+        profiles = io.BytesIO(profile), ImageCms.createProfile("sRGB")
+        modes = mode, mode.replace("CMYK", "RGB")
+        return ImageCms.buildTransform(*profiles, *modes, flags=ImageCms.Flags.NOCACHE)
+    return None
+
+
+def _shown(image: Any, side: int, as_released: bool) -> tuple[np.ndarray, bool]:
+    image.draft(None, (max(4 * side, 512),) * 2)
+    ImageOps.exif_transpose(image, in_place=True)
+    mode, profile = ImageMode.getmode(image.mode), image.info.get("icc_profile")
+    if np.dtype(mode.typestr).itemsize > 1:
+        return np.asarray(image)[..., None], False
+    image = image.convert("RGBA") if image.has_transparency_data or image.mode == "P" else image
+    if profile and not as_released and (transform := _to_srgb(profile, image.mode)):
+        image = transform.apply(image)
+    if transparent := image.mode == "RGBA" and image.getextrema()[3][0] < 255:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    return np.atleast_3d(image.convert("L" if mode.basemode == "L" else "RGB")), transparent
 
 
 def pixels(pictures: Pictures, row: int, side: int) -> tuple[Shaped[np.ndarray, "H W C"], bool]:
@@ -129,58 +168,43 @@ def pixels(pictures: Pictures, row: int, side: int) -> tuple[Shaped[np.ndarray, 
     A JPEG far larger than `side` is decoded at a fraction of its size.
     """
     with _opened(pictures, row) as image:
-        if isinstance(image, tiffs.Bands):
-            return _finite(image.pixels, pictures.places[row]), False
-        image.draft(None, (max(4 * side, 512),) * 2)
-        ImageOps.exif_transpose(image, in_place=True)
-        mode = ImageMode.getmode(image.mode)
-        if np.dtype(mode.typestr).itemsize > 1:
-            values = _finite(np.asarray(image)[..., None], pictures.places[row])
-            # Pillow holds some 16-bit formats in 32 bits.
-            narrow = values.dtype.kind == "i" and values.min() >= 0 and values.max() < 1 << 16
-            return values.astype(np.uint16) if narrow else values, False
-        transparent = False
-        if image.has_transparency_data:
-            image = image.convert("RGBA")
-            if transparent := image.getextrema()[3][0] < 255:
-                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
-        return np.atleast_3d(image.convert("L" if mode.basemode == "L" else "RGB")), transparent
+        is_decoded = isinstance(image, Bands)
+        found = (image.pixels, False) if is_decoded else _shown(image, side, pictures.as_released)
+    if found[0].dtype.kind == "f" and not np.isfinite(found[0]).all():
+        raise _Damaged(f"{pictures.places[row]} has a NaN or infinite pixel.")
+    return found
 
 
-def for_each(work: Callable[[int], Result], rows: Sequence[int], largest: int = 0) -> list[Result]:
-    """`work(row)` on several cores, or on fewer for images of up to `largest` pixels."""
-    threads = max(min(os.cpu_count() or 1, 8, _PIXELS_AT_ONCE // largest), 1) if largest else 1
+def _in_threads(work: Callable[[int], Result], count: int, threads: int) -> list[Result]:
+    bar = tqdm(total=count, desc="Reading", unit="image", delay=2, leave=False, disable=None)
     results: list[Result] = []
-    bar = tqdm(total=len(rows), desc="Reading", unit="image", delay=2, leave=False, disable=None)
     # Pillow warns of odd metadata and of large images, neither of which harms the pixels.
     with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(threads) as pool, bar:
-        for first in range(0, len(rows), _ROWS_AT_ONCE):
-            for result in pool.map(work, rows[first : first + _ROWS_AT_ONCE]):
-                results.append(result)
-                bar.update()
+        for first in range(0, count, _ROWS_AT_ONCE):
+            results += pool.map(work, range(count)[first : first + _ROWS_AT_ONCE])
+            bar.update(len(results) - first)
     return results
 
 
-@contextlib.contextmanager
-def naming_all_damaged(pictures: object) -> Iterator[None]:
-    """After one damaged file, try all the others, so that they can be mended in one go."""
-
-    def cause(split: Pictures, row: int) -> str:
-        try:
-            pixels(split, row, side=1)
-        except _Damaged as error:
-            return str(error)
-        return ""
-
+def _damage(pictures: Pictures, row: int) -> str:
     try:
-        yield
+        pixels(pictures, row, side=1)
+    except _Damaged as error:
+        return str(error)
+    return ""
+
+
+def for_each(pictures: Pictures, work: Callable[[int], Result], largest: int = 0) -> list[Result]:
+    """`work(row)` on one core, or on several if the `largest` image's pixels are given.
+
+    After one damaged file, all the others are tried, so that they can be mended in one go.
+    """
+    threads = max(min(os.cpu_count() or 1, 8, _PIXELS_AT_ONCE // largest), 1) if largest else 1
+    try:
+        return _in_threads(work, len(pictures), threads)
     except _Damaged as first:
-        assert isinstance(pictures, Pictures)
-        causes = [
-            found
-            for split in pictures.all_splits or [pictures]
-            for found in for_each(functools.partial(cause, split), range(len(split)))
-            if found
-        ]
+        causes: list[str] = []
+        for split in pictures.all_splits or [pictures]:
+            causes += filter(None, _in_threads(functools.partial(_damage, split), len(split), 1))
         lines = [f"{len(causes):,} images cannot be used:", *causes] if causes[1:] else [str(first)]
         raise UserError("\n".join(lines)) from None

@@ -9,26 +9,33 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from launch.data import limits
-from launch.data.arrays import Images, Pictures, Raw, Source
+from launch.data.arrays import SPLITS, Images, Pictures, Raw, Source
 from launch.runtime.console import UserError, notice
 
 
 class Entry(NamedTuple):
     """`origin` is a table and a line of it, or a folder and 0."""
 
-    image: Path | bytes | np.ndarray
+    image: Any  # A path, encoded bytes or an array.
     id: str
     origin: tuple[Path, int]
     label: str | int = ""
     split: str = "train"
+    group: str = ""
+    is_random: bool | None = None
+    mask: Path | None = None
 
     @property
     def place(self) -> str:
         return "{}, line {}".format(*self.origin) if self.origin[1] else str(self.origin[0])
 
 
+def files_of(entries: Sequence[Entry]) -> set[Path]:
+    return {file for x in entries for file in (x.image, x.mask) if isinstance(file, Path)}
+
+
 def images_of(entries: Sequence[Entry]) -> Images:
-    images: list[Any] = [entry.image for entry in entries]
+    images = [entry.image for entry in entries]
     kinds = {getattr(entry.image, "shape", type(entry.image)): entry for entry in entries}
     if len(kinds) > 1:
         unlike = " and ".join(entry.place for entry in kinds.values())
@@ -53,24 +60,25 @@ def _without_repeats(entries: Sequence[Entry]) -> list[Entry]:
     return list(kept.values())
 
 
-def as_source(entries: Sequence[Entry], where: Path, class_names: list[str] | None) -> Source:
+def as_source(
+    entries: Sequence[Entry], where: Path, names: list[str] | None, pool: Images | None = None
+) -> Source:
     limits.check_count(len(entries), where)
-    groups: dict[str, list[Entry]] = {}
-    for entry in _without_repeats(entries):
-        groups.setdefault(entry.split, []).append(entry)
-    images = {split: images_of(group) for split, group in groups.items()}
+    entries = _without_repeats(entries)
+    parts = {to: part for to in SPLITS if (part := [e for e in entries if e.split == to])}
+    images = {split: images_of(part) for split, part in parts.items()}
     pictures = [part for part in images.values() if isinstance(part, Pictures)]
-    return Source(
-        {
-            split: Raw(
-                dataclasses.replace(part, all_splits=pictures)
-                if isinstance(part := images[split], Pictures)
-                else part,
-                np.array([entry.label for entry in groups[split]]),
-                str(where) if groups.keys() == {"train"} else f"{where}, {split} split",
-            )
-            for split in ("train", "val", "test")
-            if split in groups
-        },
-        class_names,
-    )
+    splits = {}
+    for split, part in parts.items():
+        *_, labels, _, groups, is_random, masks = zip(*part, strict=True)
+        if isinstance(own := images[split], Pictures):
+            own = dataclasses.replace(own, all_splits=pictures)
+        splits[split] = Raw(
+            own,
+            np.array(labels),
+            str(where) if parts.keys() == {"train"} else f"{where}, {split} split",
+            np.array(groups) if any(groups) else None,
+            None if set(is_random) == {None} else np.array([x is not False for x in is_random]),
+            masks if any(masks) else None,
+        )
+    return Source(splits, names, pool)

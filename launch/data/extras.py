@@ -1,4 +1,6 @@
 """The readers that a plain install leaves out."""
 
-FORMATS = 'this package\'s "formats" extra: pip install ".[formats]".'
-HOW_TO_INSTALL = f"Reading it needs {FORMATS}"
+
+def how_to_install(extra: str = "formats") -> str:
+    """pip finds the extra in the installed package, wherever that came from."""
+    return f'Reading it needs the "{extra}" extra: pip install "bda-jax[{extra}]".'

@@ -8,8 +8,8 @@ import urllib.parse
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from launch.data import decoding, extras, limits
-from launch.data.arrays import split_called
+from launch.data import decoding, dicom, extras, limits
+from launch.data.arrays import Pictures, split_called
 from launch.data.labels import tidy
 from launch.runtime.console import notice
 
@@ -17,6 +17,23 @@ _SYSTEM_FILES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir"
 _ELSEWHERE = re.compile(r"/|\.\./|\w+:/")  # A path of another machine, or a URL.
 _UPLOAD_PREFIX = re.compile(r"(?<=/)[0-9a-f]{8}-(?=[^/]+$)")  # Label Studio adds one.
 _NAMES_SHOWN = 20
+_NOT_READ = {
+    r"\d{3}\.tar$": "a WebDataset shard. Unpack it, and sort the images into folders by their .cls",
+    r"\.(nii(\.gz)?|nrrd|mh[ad])$": "a volume, and only 2-D images are read. Save its slices",
+    r"\.(tar|tgz|gz|bz2|xz|7z|rar)$": "an archive. Unpack it first",
+    r"(_batch(_\d)?|^train|^test)\.bin$": "a binary batch of CIFAR. Give the TFDS name, such as "
+    "cifar10, or load it with numpy.fromfile, and save it with numpy.savez",
+    r"\.(xlsx?|ods|numbers)$": "a workbook. Save its sheet as CSV, and give that",
+    r"\.mat$": "a MATLAB file. Load it with scipy.io.loadmat, and save it with numpy.savez",
+    r"\.(h5|hdf5?)$": "an HDF5 file. Load it with h5py, and save it with numpy.savez",
+    r"\.(p|pkl|pickle|pth?)$|_batch(_\d)?$": "a pickle, which can run code and is never opened",
+    r"\.arrow$": "an Arrow file. Save the data set with to_parquet",
+}
+FORMS = (
+    "Labelled data can be a folder for each class; a table of files and labels, or of pixels "
+    "(CSV, a plain list, JSON records or Parquet), or a folder with such tables; an .npz file; a "
+    "folder of IDX files; or a TFDS name."
+)
 
 
 def is_hidden(name: str) -> bool:
@@ -49,8 +66,8 @@ def _key(name: str) -> str:
 class Tree:
     """A folder, listed when first needed: sorted, without hidden files, and following links."""
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: Path, as_released: bool = False) -> None:
+        self.root, self.as_released = root, as_released
 
     @functools.cached_property
     def files(self) -> list[Path]:
@@ -63,7 +80,15 @@ class Tree:
 
     @functools.cached_property
     def images(self) -> list[Path]:
-        return [file for file in self.files if decoding.is_image_name(file.name)]
+        known = (file for file in self.files if not (self.as_released and dicom.may_be(file)))
+        return [file for file in known if decoding.is_image(file)]
+
+    @functools.cached_property
+    def readable(self) -> list[Path]:
+        return [file for file in self.images if not decoding.needs_extra(file.name)]
+
+    def pictures(self, files: Sequence[Path]) -> Pictures:
+        return Pictures.of_files([self.id(file) for file in files], files)
 
     def parts(self, file: Path) -> tuple[str, ...]:
         return file.parts[len(self.root.parts) :]
@@ -118,12 +143,26 @@ def listing(files: Iterable[Path]) -> str:
     return ", ".join(names[:_NAMES_SHOWN]) + more
 
 
+def why_not_read(file: Path) -> str:
+    causes = (cause for name, cause in _NOT_READ.items() if re.search(name, file.name.lower()))
+    return next((f"{file} is {cause}." for cause in causes), "")
+
+
+def nothing_readable(tree: Tree) -> str:
+    others = f" It has {listing(tree.files)}." if tree.files else ""
+    causes = filter(None, map(why_not_read, tree.files))
+    remedy = extras.how_to_install() if tree.images else next(causes, "")
+    return (
+        f"{tree.root} holds no readable images, no table of them and no IDX files.{others} {remedy}"
+    )
+
+
 def report_unused(files: Sequence[Path], why_images: str) -> None:
     groups = collections.defaultdict(list)
     for file in files:
         if decoding.needs_extra(file.name):
-            groups["in the HEIC format", f" {extras.HOW_TO_INSTALL}"].append(file)
-        elif decoding.is_image_name(file.name):
+            groups["in the HEIC format", f" {extras.how_to_install()}"].append(file)
+        elif decoding.is_image(file):
             groups[why_images, ""].append(file)
         else:
             groups["of no known image type", ""].append(file)

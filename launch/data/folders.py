@@ -1,7 +1,7 @@
 """Labels from folders' names: a folder for each class, with or without folders for the splits."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from launch.data.arrays import split_called
@@ -14,6 +14,12 @@ Layout = dict[Path, tuple[str, ...]]
 
 _MASKS = re.compile(r"(\w+[ _-])?(masks?|segmentations?|annotations|labels)", re.IGNORECASE)
 _NO_CLASS = re.compile("images|imgs|unknown|unlabell?ed", re.IGNORECASE)
+_UNLABELLED = re.compile("no[ _-]?labels?|unlabell?ed([ _-]?(images|data))?", re.IGNORECASE)
+
+
+def unlabelled(tree: Tree) -> set[Path]:
+    """The images in folders that say that they have no label, as CVAT's no_label does."""
+    return {f for f in tree.readable if any(map(_UNLABELLED.fullmatch, tree.parts(f)[:-1]))}
 
 
 def _without_masks(layout: Layout) -> Layout:
@@ -28,10 +34,10 @@ def _without_masks(layout: Layout) -> Layout:
     return {file: folders for file, folders in layout.items() if folders not in masks}
 
 
-def _unwrapped(layout: Layout) -> Layout:
-    """Without the lone folders around the rest, such as an archive's."""
-    while len(tops := {folders[:1] for folders in layout.values() if folders}) == 1:
-        if split_called(tops.pop()[0]) or max(map(len, layout.values())) < 2:
+def _unwrapped(layout: Layout, stays: Callable[[str, bool], object]) -> Layout:
+    """Without the lone folders around the rest, until one `stays`, by its name or as the last."""
+    while len(tops := {folders[0] for folders in layout.values() if folders}) == 1:
+        if stays(tops.pop(), max(map(len, layout.values())) < 2):
             break
         layout = {file: folders[1:] for file, folders in layout.items()}
     return layout
@@ -40,7 +46,8 @@ def _unwrapped(layout: Layout) -> Layout:
 def _layout(tree: Tree, images: Sequence[Path], keep_masks: bool) -> Layout:
     layout = {file: tree.parts(file)[:-1] for file in images}
     layout = {file: f[1:] if len(f) > 2 and f[0] == f[1] else f for file, f in layout.items()}
-    layout = _unwrapped(layout if keep_masks else _without_masks(layout))
+    layout = layout if keep_masks else _without_masks(layout)
+    layout = _unwrapped(layout, lambda top, is_last: is_last or split_called(top))
     nested = {folders for folders in layout.values() if folders}
     if all(len(f) > 1 and split_called(f[1]) and not split_called(f[0]) for f in nested):
         # Each class has its own folders for the splits.
@@ -67,16 +74,6 @@ def _split_folders(folder: Path, layout: Layout) -> dict[str, str]:
     return splits
 
 
-def _classes(layout: Layout, known: set[str]) -> dict[Path, str]:
-    """Each image's class in one split. A lone folder is a class only if it can be nothing else."""
-    while len(tops := {folders[0] for folders in layout.values() if folders}) == 1:
-        top, is_last = tops.pop(), max(map(len, layout.values())) < 2
-        if top in known or (is_last and not (split_called(top) or _NO_CLASS.fullmatch(top))):
-            break
-        layout = {file: folders[1:] for file, folders in layout.items()}
-    return {file: folders[0] for file, folders in layout.items() if folders}
-
-
 def read(tree: Tree, images: Sequence[Path], keep_masks: bool = False) -> list[Entry]:
     layout = _layout(tree, images, keep_masks)
     parts: dict[str, Layout] = {"train": layout}
@@ -85,30 +82,62 @@ def read(tree: Tree, images: Sequence[Path], keep_masks: bool = False) -> list[E
         for file, folders in layout.items():
             if folders and folders[0] in split_of:
                 parts.setdefault(split_of[folders[0]], {})[file] = folders[1:]
+    # MVTec AD has test/KIND/1.png, and ground_truth/KIND/1_mask.png.
+    masks = {
+        file.parents[2] / "test" / file.parent.name / file.stem.removesuffix("_mask"): file
+        for file in images
+        if tree.parts(file)[-3:-2] == ("ground_truth",)
+    }
     entries: list[Entry] = []
     known: set[str] = set()
+
+    def is_class(top: str, is_last: bool) -> bool:
+        """A lone folder is a class only if it can be nothing else."""
+        return top in known or (is_last and not (split_called(top) or _NO_CLASS.fullmatch(top)))
+
     for split, part in parts.items():
-        classes = _classes(part, known)
+        classes = {file: f[0] for file, f in _unwrapped(part, is_class).items() if f}
         known.update(classes.values())
-        entries += (
-            Entry(file, tree.id(file), (tree.root, 0), as_text(name), split)
-            for file, name in classes.items()
-        )
+        for file, name in classes.items():
+            entry = Entry(file, tree.id(file), (tree.root, 0), as_text(name), split)
+            entries.append(entry._replace(mask=masks.get(file.with_suffix(""))))
     if not entries:
         raise UserError(f"{tree.root} has no class folders.")
     return entries
 
 
+def as_normal(tree: Tree, images: Sequence[Path]) -> list[Entry]:
+    """The images outside any validation or test split, as one class."""
+    normal = (file for file in images if tree.split_of(file) in (None, "train"))
+    return [Entry(file, tree.id(file), (tree.root, 0), "normal") for file in normal]
+
+
+def with_cub_splits(tree: Tree, entries: list[Entry]) -> list[Entry]:
+    """CUB and NABirds number their images in one list, and mark the training ones in another."""
+
+    def numbered(path: Path) -> dict[str, str]:
+        lines = path.read_text("utf-8-sig", "replace").splitlines()
+        return dict(line.strip().partition(" ")[::2] for line in lines)
+
+    path = next((file for file in tree.files if file.name == "train_test_split.txt"), None)
+    if path is None or path.with_name("images.txt") not in tree.files:
+        return entries
+    notice(f"The splits are those of {path}.")
+    marks, names = numbered(path), numbered(path.with_name("images.txt"))
+    splits = {
+        path.parent / "images" / names[number]: "train" if marks[number] == "1" else "test"
+        for number in names.keys() & marks
+    }
+    return [entry._replace(split=splits.get(entry.image, entry.split)) for entry in entries]
+
+
 def report_empty_classes(entries: Sequence[Entry], images: Sequence[Path]) -> None:
     """Name the folders that lie beside class folders, and hold no image that can be read."""
-    filled = {
-        above for folder in {file.parent for file in images} for above in (folder / "_").parents
-    }
+    filled = {above for folder in {x.parent for x in images} for above in (folder, *folder.parents)}
     samples = {(entry.split, entry.label): entry.image for entry in entries}
     roots = {
         above.parent
         for (_, label), file in samples.items()
-        if isinstance(file, Path)
         for above in [folder for folder in file.parents if as_text(folder.name) == label][:1]
     }
     beside = sorted(path for root in roots for path in root.iterdir() if not is_hidden(path.name))

@@ -1,6 +1,5 @@
 """Images that a program hands over: one array, or a collection of arrays, paths and PIL images."""
 
-import numbers
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import Image
 
+from launch.data import intensities
 from launch.data.arrays import Pictures
 from launch.runtime.console import UserError
 
@@ -26,12 +26,16 @@ def _item(given: Any) -> Path | Image.Image | np.ndarray:
 
 
 def _as_picture(array: np.ndarray, place: str) -> Image.Image:
-    if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (1,), (3,)):
+    """Among files and PIL images, an array is brought to 8 bits by its own type and values."""
+    if array.dtype.kind not in "buif" or array.ndim < 2 or array.shape[2:] not in ((), (1,), (3,)):
         raise UserError(
             f"{place} is {array.dtype} {list(array.shape)}. Among images of other kinds, an array "
-            "must be uint8 [H, W], [H, W, 1] or [H, W, 3]."
+            "must be numbers [H, W], [H, W, 1] or [H, W, 3]."
         )
-    return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
+    own_range = intensities.like(intensities.measure(array), intensities.BYTES, place)
+    return Image.fromarray(
+        intensities.to_bytes(array[..., 0] if array.shape[2:] == (1,) else array, own_range)
+    )
 
 
 def gathered(images: Any) -> Gathered:
@@ -49,7 +53,7 @@ def gathered(images: Any) -> Gathered:
     if not items:
         raise UserError("Expected at least one image, given none.")
     arrays = [item for item in items if isinstance(item, np.ndarray)]
-    if len(arrays) == len(items) and len({(x.dtype, x.shape[2:]) for x in arrays}) == 1:
+    if len(arrays) == len(items):
         return [array[None] for array in arrays]
     places = [str(x) if isinstance(x, Path) else f"Image {row}" for row, x in enumerate(items)]
 
@@ -61,23 +65,11 @@ def gathered(images: Any) -> Gathered:
     return Pictures(places, places, open_image)
 
 
-def without_unlabelled(images: Gathered, labels: Any) -> tuple[Gathered, Any, Gathered | None]:
-    """The labelled images, their labels, and any images of label -1.
-
-    Beside only one other label, as in the common -1 and 1, it is a class.
-    """
-    given = np.asarray(labels, object).ravel()  # Or a -1 among strings would become one.
-    is_missing = np.array([isinstance(x, numbers.Real) and x == -1 for x in given], bool)
-    if len(given) != len(images) or not is_missing.any() or len(set(given[~is_missing])) == 1:
-        return images, labels, None
-    if is_missing.all():
-        raise UserError("Every label is -1, which means unlabelled. Two classes need a label each.")
-    kept, pool = (_taken(images, np.flatnonzero(rows)) for rows in (~is_missing, is_missing))
-    return kept, given[~is_missing].tolist(), pool
-
-
-def _taken(images: Gathered, rows: np.ndarray) -> Gathered:
+def taken(images: Gathered, rows: np.ndarray) -> Gathered:
+    """Files get their new rows as ids, as arrays have."""
     if isinstance(images, Pictures):
-        places = [images.places[row] for row in rows]
-        return Pictures(places, places, lambda row: images.open(rows[row]))
-    return images[rows] if isinstance(images, np.ndarray) else [images[row] for row in rows]
+        ids, places = [*map(str, range(len(rows)))], [images.places[row] for row in rows]
+        return Pictures(ids, places, lambda row: images.open(rows[row]))
+    if isinstance(images, list):
+        return [images[row] for row in rows]
+    return images if len(rows) == len(images) else images[rows]

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,10 @@ from jaxtyping import Int, Shaped
 from launch.data import limits
 from launch.data.arrays import Raw
 from launch.runtime.command import suggestion
-from launch.runtime.console import UserError
+from launch.runtime.console import UserError, notice
+
+_MISSING = re.compile(r"|-+|\?+|n/?a|nan|null|#n/a|#[\w/]+[!?]", re.IGNORECASE)
+_LIST = re.compile(r"""(\{.*)?\[(['"].*['"]|\d+), ?['"\d].*\]\}?""")
 
 
 class Classes(NamedTuple):
@@ -31,6 +35,49 @@ def as_text(array: np.ndarray) -> np.ndarray:
     if array.dtype.kind == "S":
         array = np.char.decode(array, errors="backslashreplace")
     return np.array([tidy(text) for text in array.astype(str).ravel().tolist()], str)
+
+
+def plain(label: str) -> str:
+    """A spreadsheet or pandas may write the class 1 as 1.0, and NumPy as 1.000e+00."""
+    if re.fullmatch(r"-?\d(\.\d+)?[eE]\+0?\d", label) and float(label).is_integer():
+        return str(int(float(label)))
+    return re.sub(r"^(-?\d+)[.,]00?$", r"\1", label)
+
+
+def as_groups(values: np.ndarray | list[str]) -> np.ndarray:
+    texts = as_text(np.asarray(values))
+    return np.array(["" if _MISSING.fullmatch(text) else plain(text) for text in texts])
+
+
+def _spelling_key(label: str) -> str:
+    """A key that is equal for two spellings of one label. The letters a and A are two classes."""
+    label = unicodedata.normalize("NFKC", label)
+    if re.fullmatch(r"\d+|\d{1,3}([ ,']\d{3})+", label):
+        return re.sub(r"^0+|\D", "", label)
+    return label.casefold() if len(label) > 1 else label
+
+
+def check_written(lines: dict[str, int], table: Path, may_combine: bool) -> None:
+    """Refuse a table's labels that are missing, several or misspelt, by their first `lines`."""
+    spellings: dict[str, str] = {}
+    for label in sorted(lines, key=lines.__getitem__):
+        where, words = f"{table}, line {lines[label]}", re.split(r"[\s,;|]+", label)
+        if "\n" in label or "\r" in label:
+            raise UserError(f"{where}: the label runs over several lines.")
+        # Beside +, a lone - or ? is a class.
+        if _MISSING.fullmatch(label) and not (len(label) == 1 and "+" in lines):
+            raise UserError(f"{where}: the label is missing ({label!r}). Give it, or drop the row.")
+        several = f"{where}: {label!r} is several labels, and an image can have one."
+        if _LIST.fullmatch(label):
+            raise UserError(several)
+        if len({*words}) > 1 and all(word in lines for word in words):
+            if not may_combine:
+                raise UserError(f"{several} Set config.label_column to make each mixture a class.")
+            notice(f"{where}: {label!r} is a class of its own, and not several labels.")
+        first = spellings.setdefault(_spelling_key(tidy(label)), label)
+        if tidy(first) != tidy(label):
+            cause = f"{tidy(label)!r} is {tidy(first)!r} on line {lines[first]}"
+            raise UserError(f"{where}: {cause}. Spell them alike.")
 
 
 def _checked(raw: Raw) -> Shaped[np.ndarray, " N"]:

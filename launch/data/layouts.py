@@ -5,185 +5,172 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from launch.data import decoding, entries, extras, files, folders, table_files
-from launch.data.arrays import Images, Pictures, Source, split_called
+from launch.data import decoding, entries, files, folders, limits, table_files
+from launch.data.arrays import GUESSED, Columns, Images, Source, split_called
 from launch.data.entries import Entry
 from launch.data.files import Tree
 from launch.data.tables import NoLabels, Table
 from launch.runtime.console import UserError, notice
 
-FORMS = (
-    "Labelled data can be a folder for each class; a table of files and labels, or of pixels "
-    "(CSV, a plain list, JSON records or Parquet), or a folder with such tables; an .npz file; a "
-    "folder of IDX files; or a TFDS name."
-)
 _NAMED_FOR_USE = re.compile("metadata|label|class|annotation|trainval", re.IGNORECASE)
 _NEVER_LABELS = re.compile("submission|predict|readme|licen[cs]e", re.IGNORECASE)
 _OF_TABLES = re.compile("meta(data)?|annotations?|labels|splits|lists|csvs?", re.IGNORECASE)
-
-Known = dict[Path, Entry]
-"""The files whose labels are known, from class folders or from one table of all splits."""
-
-
-def _readable(tree: Tree) -> list[Path]:
-    return [file for file in tree.images if not decoding.needs_extra(file.name)]
+_SHARD = re.compile(r"-\d+-of-\d+.*|\d+(?=\.parquet)|(?<=part)-\d{5}[^/]*$")
+_PART = re.compile(r"(.*[ _-])?(part|batch|chunk|shard|images)[ _-]?\d+", re.IGNORECASE)
 
 
-def _find_tables(tree: Tree, passed_over: dict[Path, UserError]) -> list[Table]:
-    """The tables of images that are here, each once, without files that describe one image."""
-    described = {file.stem for file in tree.images if not split_called(file.stem)}
-    tables, seen = [], set()
-    for path in tree.files:
-        is_table = path.suffix.lower() in table_files.SUFFIXES and path.is_file()
-        is_sidecar = path.suffix in (".txt", ".json") and path.stem in described
-        if not is_table or is_sidecar or _NEVER_LABELS.search(path.stem):
-            continue
-        try:
-            table = Table(path, tree, split_called(path.stem) or tree.split_of(path))
-        except (UserError, OSError) as error:
-            passed_over[path] = UserError(str(error))
-            continue
-        if table.file_column is None:
-            # Kaggle's archives often hold a table twice.
-            if (copy := (path.name, table.split, path.stat().st_size)) not in seen:
-                tables.append(table)
-            seen.add(copy)
-        elif table.first_file():
-            tables.append(table)
-        else:
-            passed_over[path] = UserError(f"{path} names no image in or below {tree.root}.")
-    if not any(table.split == "train" for table in tables):
-        for table in tables:
-            table.split = "train" if "trainval" in table.path.stem.lower() else table.split
-    return tables
+class _Tables:
+    """The tables of images in a folder, and which of them give the labels and splits.
 
+    `known` are the files whose labels are known, from class folders or one table of all splits.
+    """
 
-def _require_labels(table: Table, known: Known, train: Table | None) -> None:
-    """A column that is not headed as labels may be captions, or a test table's other facts."""
-    labels = table.labels
-    if train is not None and set(labels) == {"0"}:
-        raise NoLabels(f"{table.path} has the label 0 on every row, as a placeholder.")
-    if table.heads_its_labels:
-        return
-    is_other = train is not None and not table.label_headings <= train.label_headings
-    if table.first_file() in known:
-        is_other |= not table.split or (train is None and len(set(labels)) > len(labels) / 2)
-    if is_other:
-        raise NoLabels(f"{table.path} has no column that is headed 'label'.")
-
-
-def _chosen(tables: Sequence[Table], known: Known) -> Sequence[Table]:
-    """One table, or its shards, or its parts in several folders. Else class folders must do."""
-    names = {re.sub(r"-\d+-of-\d+.*|\d+(?=\.parquet)", "", str(table.path)) for table in tables}
-    if (
-        len(names) <= 1
-        or len({t.path if t.file_column is None else t.path.name for t in tables}) == 1
-    ):
-        return tables
-    if all(table.first_file() in known for table in tables):
-        return []
-    raise UserError(
-        f"{files.listing(table.path for table in tables)} are tables of the same split. Give one "
-        "of them, or move the others out of the folder."
-    )
-
-
-def _with_cub_splits(tree: Tree, known: Known) -> Known:
-    """CUB and NABirds number their images in one list, and mark the training ones in another."""
-    marks = next((file for file in tree.files if file.name == "train_test_split.txt"), None)
-    if marks is None or (numbers := marks.with_name("images.txt")) not in tree.files:
-        return known
-    is_training = {line.partition(" ")[0]: line.endswith(" 1") for line in _lines(marks)}
-    for number, _, name in (line.partition(" ") for line in _lines(numbers)):
-        if (file := marks.parent / "images" / name) in known and number in is_training:
-            known[file] = known[file]._replace(split="train" if is_training[number] else "test")
-    notice(f"The splits are those of {marks}.")
-    return known
-
-
-def _lines(path: Path) -> list[str]:
-    return [line.strip() for line in path.read_text("utf-8-sig", "replace").splitlines()]
-
-
-def _of_whole_table(tree: Tree, table: Table) -> list[Entry]:
-    """A table of all splits. Without a column for them, the images' folders may tell."""
-    found = table.labelled()
-    splits = [isinstance(entry.image, Path) and tree.split_of(entry.image) for entry in found]
-    if table.split_column is None and all(splits) and "train" in splits:
-        return [entry._replace(split=str(to)) for entry, to in zip(found, splits, strict=True)]
-    return found
-
-
-def _by_split(
-    tree: Tree, known: Known, passed_over: dict[Path, UserError]
-) -> dict[str | None, list[Table]]:
-    """The tables that may be used. Beside class folders, a table's name must say what it is for."""
-    by_split = collections.defaultdict(list)
-    for table in _find_tables(tree, passed_over):
-        name, first = table.path.stem, table.first_file()
-        if known and first is None:
-            continue  # Numbers beside image files are features, not pixels.
-        if known and first and first not in known:
-            table.split = table.split or tree.split_of(first)
-        is_named = split_called(name) or _NAMED_FOR_USE.search(name)
-        if not known or is_named or (table.split and first not in known):
-            by_split[table.split].append(table)
-        elif not table.split:
-            passed_over[table.path] = UserError(f"To use {table.path}, give it as the data.")
-    return by_split
-
-
-def _from_tables(
-    tree: Tree, known: Known, passed_over: dict[Path, UserError]
-) -> tuple[list[Entry], list[Table]]:
-    """Every labelled image, and the tables that were used. A split's table beats its folders."""
-    by_split = _by_split(tree, known, passed_over)
-
-    def with_labels(split: str | None, train: Table | None = None) -> Sequence[Table]:
-        tables = []
-        for table in by_split[split]:
+    def __init__(self, tree: Tree, columns: Columns, known: Sequence[Entry] = ()) -> None:
+        self.tree, self.known = tree, {entry.image: entry for entry in known}
+        self.passed_over: dict[Path, str] = {}
+        self.used: list[Table] = []
+        shards = (file for file in tree.files if file.suffix.lower() == ".parquet")
+        limits.check_saved(sum(file.stat().st_size for file in shards), tree.root)
+        described = {file.stem for file in tree.images if not split_called(file.stem)}
+        found: dict[object, Table] = {}
+        for path in tree.files:
+            is_table = path.suffix.lower() in table_files.SUFFIXES and path.is_file()
+            is_sidecar = path.suffix in (".txt", ".json") and path.stem in described
+            if not is_table or is_sidecar or _NEVER_LABELS.search(path.stem):
+                continue
             try:
-                _require_labels(table, known, train)
-                tables.append(table)
-            except NoLabels as error:
-                passed_over[table.path] = error
-        return _chosen(tables, known)
+                table = Table(path, tree, split_called(path.stem) or tree.split_of(path), columns)
+            except (UserError, OSError) as error:
+                self.passed_over[path] = str(error)
+                continue
+            if table.file_column is None:  # Kaggle's archives often hold a table twice.
+                found.setdefault((path.name, table.split, path.stat().st_size), table)
+            elif table.first_file:
+                found[path] = table
+            else:
+                self.passed_over[path] = f"{path} names no image in or below {tree.root}."
+        self.all = list(found.values())
+        self._name_split("trainval[^/]*$", "train")
+        if not tree.as_released:
+            self._name_split(r"\beval(uation)?\b.*\.parquet$", "test", "val")
 
-    used = list(with_labels("train"))
-    found = [entry for table in used for entry in table.labelled()]
-    if not used and (used := list(with_labels(None))):
-        whole = [entry for table in used for entry in _of_whole_table(tree, table)]
-        known = {entry.image: entry for entry in whole if isinstance(entry.image, Path)}
-        found = [] if known else whole
-    train, classes = next(iter(used), None), {entry.label for entry in found}
-    for split in ("val", "test") if found else ("train", "val", "test"):
-        if tables := [] if split == "train" else with_labels(split, train):
-            found += [entry for table in tables for entry in table.labelled()]
-        else:  # Lists without labels, which only say what is in the split.
-            lists = [table for table in by_split[split] if table.first_file() in known]
-            tables = _chosen([t for t in lists if not tree.split_of(t.path)], known)
-            for entry in (entry for table in tables for entry in table.unlabelled()):
-                if isinstance(entry.image, Path) and entry.image in known:
-                    found.append(known[entry.image]._replace(split=split, origin=entry.origin))
-        used += tables
-    listed = {entry.image for entry in found if isinstance(entry.image, Path)}
-    covered = {entry.split for entry in found}
-    rest = [e for file, e in known.items() if file not in listed and e.split not in covered]
-    return found + (rest if not classes or classes & {e.label for e in rest} else []), used
+    def _name_split(self, name: str, *splits: str) -> None:
+        """Tables of this name are the first of `splits` that has no table of its own."""
+        free = [split for split in splits if all(table.split != split for table in self.all)]
+        for table in self.all:
+            if free and re.search(name, self.tree.id(table.path).lower()):
+                table.split = free[0]
+
+    def reasons(self, used: set[Path]) -> list[str]:
+        return [
+            reason
+            for path, reason in self.passed_over.items()
+            if path not in used and (path.suffix != ".txt" or split_called(path.stem))
+        ][:5]
+
+    def chosen(self, tables: Sequence[Table]) -> Sequence[Table]:
+        """One table, or its shards, or its parts in several folders. Else class folders must do."""
+        wholes = {_SHARD.sub("", table.path.as_posix()) for table in tables}
+        names = {table.path if table.file_column is None else table.path.name for table in tables}
+        if len(wholes) <= 1 or len(names) == 1:
+            self.used += tables
+            return tables
+        if all(table.first_file in self.known for table in tables):
+            return []
+        raise UserError(
+            f"{files.listing(table.path for table in tables)} are tables of the same split. Give "
+            "one of them, or move the others out of the folder."
+        )
+
+    def _require_labels(self, table: Table, train: Table | None) -> None:
+        """A column that is not headed as labels may be captions, or a test table's other facts."""
+        labels = set(table.labels)
+        if train is not None and labels == {"0"}:
+            raise NoLabels(f"{table.path} has the label 0 on every row, as a placeholder.")
+        is_other = train is not None and not table.label_headings <= train.label_headings
+        if table.first_file in self.known:
+            is_other |= not table.split or (train is None and len(labels) > len(table.rows) / 2)
+        if is_other and not table.heads_its_labels:
+            raise NoLabels(f"{table.path} has no column that is headed 'label'.")
+
+    def _with_labels(self, tables: Sequence[Table], train: Table | None = None) -> Sequence[Table]:
+        for table in tables:
+            try:
+                self._require_labels(table, train)
+            except NoLabels as error:
+                self.passed_over[table.path] = str(error)
+        return self.chosen([table for table in tables if table.path not in self.passed_over])
+
+    def _by_split(self) -> dict[str | None, list[Table]]:
+        """Beside class folders, a table's name must say what it is for."""
+        by_split, known = collections.defaultdict(list), self.known
+        for table in self.all:
+            name, first = table.path.stem, table.first_file
+            if known and first is None:
+                continue  # Numbers beside image files are features, not pixels.
+            if known and first and first not in known:
+                table.split = table.split or self.tree.split_of(first)
+            is_named = split_called(name) or _NAMED_FOR_USE.search(name) or table.columns.label
+            if not known or is_named or (table.split and first not in known):
+                by_split[table.split].append(table)
+            elif not table.split:
+                self.passed_over[table.path] = f"To use {table.path}, give it as the data."
+        return by_split
+
+    def _of_all_splits(self, table: Table) -> list[Entry]:
+        """Without a column for the splits, the images' folders may tell."""
+        found = table.labelled()
+        splits = [isinstance(x.image, Path) and self.tree.split_of(x.image) for x in found]
+        if not table.roles["split"] and all(splits) and "train" in splits:
+            return [entry._replace(split=str(to)) for entry, to in zip(found, splits, strict=True)]
+        return found
+
+    def labelled(self) -> list[Entry]:
+        """Every labelled image. A split's table beats its folders."""
+        by_split = self._by_split()
+        found = [x for table in self._with_labels(by_split["train"]) for x in table.labelled()]
+        if not self.used and (tables := self._with_labels(by_split[None])):
+            whole = [entry for table in tables for entry in self._of_all_splits(table)]
+            self.known = {entry.image: entry for entry in whole if isinstance(entry.image, Path)}
+            found = [] if self.known else whole
+        train, classes, known = next(iter(self.used), None), {x.label for x in found}, self.known
+        for split in ("val", "test") if found else ("train", "val", "test"):
+            if split != "train" and (tables := self._with_labels(by_split[split], train)):
+                found += [entry for table in tables for entry in table.labelled()]
+                continue
+            # Lists without labels, which only say what is in the split.
+            lists = [table for table in by_split[split] if table.first_file in known]
+            for table in self.chosen([x for x in lists if not self.tree.split_of(x.path)]):
+                rows = (row for row in table.unlabelled() if row.image in known)
+                found += [known[row.image]._replace(split=split, origin=row.origin) for row in rows]
+        listed, covered = entries.files_of(found), {entry.split for entry in found}
+        rest = [x for file, x in known.items() if file not in listed and x.split not in covered]
+        return found + (rest if not classes or classes & {x.label for x in rest} else [])
+
+    def with_groups(self, found: list[Entry]) -> list[Entry]:
+        """A table may give the groups of images that it does not label."""
+        groups: dict[Path, str] = {}
+        for table in () if any(entry.group for entry in found) else self.all:
+            if own := table.groups_by_file():
+                groups |= own
+                self.used += [table] * (table not in self.used)
+        return [x._replace(group=groups.get(x.image, "")) for x in found] if groups else found
 
 
 def _like_folders(found: list[Entry], in_folders: list[Entry]) -> list[Entry]:
     """Where tables agree with class folders, the folders give the names and the order."""
-    folder_of: dict[object, str | int] = {entry.image: entry.label for entry in in_folders}
-    if not all(isinstance(entry.image, Path) for entry in found):
-        return found
+    folder_of = {entry.image: entry.label for entry in in_folders}
+    if not found or not all(isinstance(entry.image, Path) for entry in found):
+        return found or in_folders
     pairs = {(entry.label, folder_of[entry.image]) for entry in found if entry.image in folder_of}
     names, labels = dict(pairs), {entry.label for entry in found}
     is_one_to_one = len(pairs) == len(names) == len({*names.values()}) == len(labels)
     if is_one_to_one and all(str(label).isdecimal() for label in labels):
         found = [entry._replace(label=names[entry.label]) for entry in found]
-    ours, theirs = ({(e.image, e.label, e.split) for e in part} for part in (found, in_folders))
-    return in_folders if ours == theirs else found
+    ours, theirs = ({(x.image, x.label, x.split): x for x in part} for part in (found, in_folders))
+    if ours.keys() != theirs.keys():
+        return found
+    return [ours[key]._replace(id=entry.id) for key, entry in theirs.items()]
 
 
 def _class_names(tables: Sequence[Table]) -> list[str] | None:
@@ -193,84 +180,75 @@ def _class_names(tables: Sequence[Table]) -> list[str] | None:
     return named[0].class_names if named else None
 
 
-def _nothing_readable(tree: Tree) -> str:
-    others = f" It has {files.listing(tree.files)}." if tree.files else ""
-    remedy = f" {extras.HOW_TO_INSTALL}" if tree.images else ""
-    return (
-        f"{tree.root} holds no readable images, no table of them and no IDX files.{others}{remedy}"
-    )
-
-
-def read_folder(folder: Path) -> Source:
-    tree = Tree(folder)
-    images, in_folders, refusal = _readable(tree), [], _nothing_readable(tree)
+def read_folder(tree: Tree, columns: Columns, needs_classes: bool) -> Source:
+    marked = set() if tree.as_released else folders.unlabelled(tree)
+    images = [file for file in tree.readable if file not in marked]
+    in_folders, refusal = [], files.nothing_readable(tree)
     try:
-        in_folders = folders.read(tree, images) if images else []
+        in_folders = folders.read(tree, images) if tree.readable else []
     except UserError as error:
         refusal = str(error)
-    known = {entry.image: entry for entry in in_folders if isinstance(entry.image, Path)}
-    if len({entry.label for entry in in_folders if entry.split == "train"}) < 2:
-        known = {}
-    passed_over: dict[Path, UserError] = {}
-    found, tables = _from_tables(tree, _with_cub_splits(tree, known), passed_over)
-    used = {table.path for table in tables}
-    reasons = [
-        str(error)
-        for path, error in passed_over.items()
-        if path not in used and (path.suffix != ".txt" or split_called(path.stem))
-    ][:5]
-    if not (found := _like_folders(found, in_folders) or in_folders):
-        raise UserError("\n".join([refusal, *reasons, FORMS]))
-    if tables:
-        notice(f"Reading {files.listing(table.path for table in tables)}.")
-    used |= {entry.image for entry in found if isinstance(entry.image, Path)}
-    why = "that no table labels" if tables else "outside the class folders"
-    files.report_unused([file for file in tree.files if file not in used], why)
-    for reason in reasons:
+    classes = {str(entry.label) for entry in in_folders if entry.split == "train"}
+    known = folders.with_cub_splits(tree, in_folders) if len(classes) > 1 else []
+    tables = _Tables(tree, columns, known)
+    found = _like_folders(tables.labelled(), in_folders)
+    is_labelled = bool(tables.used)
+    are_parts = classes and all(map(_PART.fullmatch, classes)) and not tree.as_released
+    if are_parts and tables.all and not is_labelled:
+        refusal = f"The folders of {tree.root} are named like parts, and not like classes."
+        found, refusal = [], f"{refusal} Set config.label_column, or rename them."
+    elif not needs_classes and all(entry.split != "train" for entry in found):
+        found += folders.as_normal(tree, images)
+    found = tables.with_groups(found)
+    used = {table.path for table in tables.used}
+    if not found:
+        raise UserError("\n".join([refusal, *tables.reasons(used), files.FORMS]))
+    for role in columns.named:
+        if not (is_labelled if role == "label" else used):
+            for table in tables.all:
+                table.named(role)
+            cause = f"config.{role}_column is set, but no table in {tree.root} is used."
+            raise UserError("\n".join([cause, *tables.reasons(used)]))
+    if used:
+        notice(f"Reading {files.listing(table.path for table in tables.used)}.")
+    used |= entries.files_of(found)
+    why = "that no table labels" if is_labelled else "outside the class folders"
+    files.report_unused([f for f in tree.files if f not in used and f not in marked], why)
+    for reason in tables.reasons(used):
         notice(f"Not used: {reason}")
-    if not tables:
-        folders.report_empty_classes(found, images)
-    return entries.as_source(found, folder, _class_names(tables))
+    if not is_labelled:
+        folders.report_empty_classes(found, tree.readable)
+    pool = tree.pictures([file for file in tree.readable if file in marked and file not in used])
+    return entries.as_source(found, tree.root, _class_names(tables.used), pool or None)
 
 
-def _lone_table(path: Path) -> Table:
+def lone_table(path: Path, columns: Columns, as_released: bool = False) -> Table:
     root = path.parent.parent if _OF_TABLES.fullmatch(path.parent.name) else path.parent
-    return Table(path, Tree(root), split_called(path.stem))
+    return Table(path, Tree(root, as_released), split_called(path.stem), columns)
 
 
-def read_table(path: Path) -> Source:
+def read_table(table: Table) -> Source:
     """A table by itself. Without a column of splits, it is all one split, whatever its name."""
-    table = _lone_table(path)
-    found = table.labelled()
-    if table.split_column is None:
+    path, found = table.path, table.labelled()
+    if not table.roles["split"]:
         found = [entry._replace(split="train") for entry in found]
     others = [f for f in path.parent.glob(f"*{path.suffix}") if split_called(f.stem) and f != path]
     if table.split == "train" and others:
         notice(f"Not using {files.listing(sorted(others))}. Give the folder to use every split.")
-    listed = {entry.image for entry in found if isinstance(entry.image, Path)}
-    beside = sorted(
-        file for folder in {file.parent for file in listed} for file in folder.iterdir()
-    )
-    unlisted = [file for file in beside if decoding.is_image_name(file.name) and file not in listed]
-    files.report_unused([f for f in unlisted if not files.is_hidden(f.name)], f"not in {path.name}")
+    listed = entries.files_of(found)
+    beside = {file for folder in {file.parent for file in listed} for file in folder.glob("[!.]*")}
+    files.report_unused(sorted(filter(decoding.is_image, beside - listed)), f"not in {path.name}")
     return entries.as_source(found, path, _class_names([table]))
 
 
-def read_unlabelled_table(path: Path) -> Images:
-    """Every row's image, whatever its label and split."""
-    return entries.images_of(_lone_table(path).unlabelled())
-
-
-def read_unlabelled_folder(folder: Path) -> Images:
+def read_unlabelled_folder(tree: Tree) -> Images:
     """Every image file, or else the images inside the test split's tables or the only ones."""
-    tree = Tree(folder)
-    if images := _readable(tree):
-        files.report_unused(sorted({*tree.files} - {*images}), "")
-        return Pictures.of_files([tree.id(file) for file in images], images)
-    passed_over: dict[Path, UserError] = {}
-    tables = [table for table in _find_tables(tree, passed_over) if table.file_column is None]
-    if not tables:
-        raise UserError("\n".join([_nothing_readable(tree), *map(str, passed_over.values())][:6]))
-    chosen = _chosen([table for table in tables if table.split == "test"] or tables, {})
+    if tree.readable:
+        files.report_unused(sorted({*tree.files} - {*tree.readable}), "")
+        return tree.pictures(tree.readable)
+    tables = _Tables(tree, GUESSED)
+    if not (inside := [table for table in tables.all if table.file_column is None]):
+        raise UserError("\n".join([files.nothing_readable(tree), *tables.reasons(set())]))
+    chosen = tables.chosen([table for table in inside if table.split == "test"] or inside)
     notice(f"Reading {files.listing(table.path for table in chosen)}.")
     return entries.images_of([entry for table in chosen for entry in table.unlabelled()])

@@ -12,7 +12,7 @@ from launch.runtime.console import UserError
 MOST_IMAGES = 2_000_000
 MOST_CLASSES = 10_000
 LONGEST_SIDE = 1024
-"""Of an image after resizing."""
+"""Of an image after resizing, unless config.max_image_size is larger."""
 
 _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
@@ -53,12 +53,14 @@ def check_saved(size: int, where: object) -> None:
         )
 
 
-def check_prepared(count: int, shape: tuple[int, int, int], where: str) -> None:
+def check_prepared(
+    count: int, shape: tuple[int, int, int], where: str, longest: float = math.inf
+) -> None:
     """Prepared images are held twice while they are divided into splits."""
     check_count(count, where)
     size, limit = count * math.prod(shape), host_memory() // 3
-    if max(shape[:2]) > LONGEST_SIDE:
-        cause = f"images of {shape[0]}x{shape[1]} are over the limit of {LONGEST_SIDE} a side"
+    if max(shape[:2]) > longest:
+        cause = f"images of {shape[0]}x{shape[1]} are over the limit of {longest} a side"
     elif size > limit:
         cause = (
             f"{count:,} images of {shape[0]}x{shape[1]} take {gigabytes(size)}, and the limit is "

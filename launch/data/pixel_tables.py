@@ -11,13 +11,9 @@ from jaxtyping import Float
 from launch.data.table_files import Row
 from launch.runtime.console import UserError, notice
 
-_HEADING = re.compile(r"[a-z]*\d+(x\d+)?")
+_HEADING = r"[a-z]*\d+(x\d+)?"
 _NUMBER = re.compile(r"[-+]?\.?\d[\d.,]*(e[-+]?\d+)?", re.IGNORECASE)
 _FEWEST_PIXELS = 16
-
-
-def _numbers(row: Row) -> list[str]:
-    return [cell for cell in row.cells if _NUMBER.fullmatch(cell)]
 
 
 def find(top: Sequence[Row]) -> tuple[Row, list[int]] | None:
@@ -26,7 +22,7 @@ def find(top: Sequence[Row]) -> tuple[Row, list[int]] | None:
         if "pixels" in row.words:  # One cell, with spaces between the pixels.
             column = row.words.index("pixels")
             return (row, [column]) if len(top[-1].at(column).split()) >= _FEWEST_PIXELS else None
-        numbers, numbered = _numbers(row), row.matching(_HEADING)
+        numbers, numbered = [*filter(_NUMBER.fullmatch, row.cells)], row.matching(_HEADING)
         has_numbers = len(numbers) >= _FEWEST_PIXELS
         if has_numbers and numbers != [str(n) for n in range(len(numbers))]:
             return Row(0, []), []

@@ -4,23 +4,17 @@ import re
 import zipfile
 from pathlib import Path
 
-from launch.configs.base import SHIPPED_SAMPLE
+import numpy as np
+
 from launch.configs.presets import SOURCES
-from launch.data import array_files, decoding, files, layouts, table_files, tfds
-from launch.data.arrays import Images, Pictures, Source
+from launch.configs.shared import SHIPPED_SAMPLE
+from launch.data import array_files, arrays, decoding, dicom, entries, files, labels, layouts, tfds
+from launch.data.arrays import GUESSED, Columns, Images, Source
+from launch.data.table_files import SUFFIXES
 from launch.runtime.console import UserError
 
 _TFDS_NAME = re.compile(r"[a-z]\w*(/[\w-]+(\.\d[\w-]*)*)?(:[\d.*]+)?")
 _SAMPLE_FILE = Path(__file__).parent / "sample" / f"{SHIPPED_SAMPLE}.npz"
-_WORKBOOKS = ".xlsx", ".xls", ".ods", ".numbers"
-_NOT_READ = {
-    r"\.(tar|tgz|gz|bz2|xz|7z|rar)$": "is an archive. Unpack it first",
-    r"\.mat$": "is a MATLAB file. Load it with scipy.io.loadmat, and save it with numpy.savez",
-    r"\.(h5|hdf5?)$": "is an HDF5 file. Load it with h5py, and save it with numpy.savez",
-    r"\.(p|pkl|pickle|pth?)$|_batch(_\d)?$": "is a pickle, which can run code and is never opened",
-    r"\.arrow$": "is an Arrow file. Save the data set with to_parquet",
-    "": "is in no format that is read here",
-}
 
 
 def _as_path(source: str) -> Path | None:
@@ -40,51 +34,77 @@ def locate(source: str) -> Path | None:
     path = _SAMPLE_FILE if source == SHIPPED_SAMPLE else _as_path(source)
     if path is None and not _TFDS_NAME.fullmatch(source):
         raise UserError(f"There is no data at {source!r}.")
-    if path and path.suffix.lower() in _WORKBOOKS:
-        raise UserError(f"{path} is a workbook. Save its sheet as CSV, and give that.")
     return path
 
 
 def _as_npz(path: Path) -> Path:
     """A file of no other known kind."""
-    if path.suffix.lower() == ".npz" or zipfile.is_zipfile(path):
-        return path
-    cause = next(cause for name, cause in _NOT_READ.items() if re.search(name, path.name.lower()))
-    raise UserError(f"{path} {cause}. {layouts.FORMS}")
+    cause = files.why_not_read(path)
+    if cause or not (path.suffix.lower() == ".npz" or zipfile.is_zipfile(path)):
+        raise UserError(f"{cause or f'{path} is in no format that is read here.'} {files.FORMS}")
+    return path
 
 
-def read(source: str) -> Source:
-    """Images with their labels."""
-    if (path := locate(source)) is None:
-        return tfds.read(source)
-    if path.is_dir():
-        idx = array_files.find_idx(path)
-        return array_files.read_idx_folder(path, idx) if idx else layouts.read_folder(path)
-    if path.suffix.lower() in table_files.SUFFIXES:
-        return layouts.read_table(path)
-    if array_files.is_idx_name(path.name):
+def read(
+    source: str, columns: Columns = GUESSED, needs_classes: bool = True, as_released: bool = False
+) -> Source:
+    """Images with their labels. Unless it `needs_classes`, a flat folder is the class "normal".
+
+    `as_released` reads as release 0.2.0 did, so that its runs find their own images again.
+    """
+    path = locate(source)
+    if path and path.is_dir() and not array_files.find_idx(path):
+        found = layouts.read_folder(files.Tree(path, as_released), columns, needs_classes)
+    elif path and path.is_file() and path.suffix.lower() in SUFFIXES:
+        found = layouts.read_table(layouts.lone_table(path, columns, as_released))
+    elif columns.named:
+        raise UserError(f"config.{min(columns.named)}_column is set, but {source} has no table.")
+    elif path is None:
+        found = tfds.read(source)
+    elif path.is_dir():
+        found = array_files.read_idx_folder(path)
+    elif array_files.is_idx_name(path.name):
         raise UserError(f"{path} is one IDX file. Give the folder with the images and the labels.")
-    if path.suffix.lower() == ".npy" or decoding.is_image_name(path.name):
-        raise UserError(f"{path} has no labels. {layouts.FORMS}")
-    return array_files.read_npz(_as_npz(path))
+    elif path.suffix.lower() == ".npy" or decoding.is_image(path):
+        raise UserError(f"{path} has no labels. {files.FORMS}")
+    else:
+        found = array_files.read_npz(_as_npz(path))
+    for split, raw in found.splits.items() if as_released else ():
+        found.splits[split] = raw._replace(images=arrays.as_released(raw.images))
+    return found if as_released or columns.group else dicom.with_patients(found)
 
 
-def read_unlabelled(source: str, preferred: str = "test") -> Images:
-    """Every image of a folder or a CSV, and of other sources the `preferred` split, if any."""
+def read_unlabelled(
+    source: str, preferred: str = "test", columns: Columns = GUESSED, as_released: bool = False
+) -> Images:
+    """Every image of a folder or a table, and of other sources the `preferred` split, if any."""
     if (path := locate(source)) is None:
         return tfds.read_unlabelled(source, preferred)
     if path.is_dir():
         idx = array_files.find_idx(path)
-        images = next(
-            filter(None, (idx.get((x, "images")) for x in (preferred, "test", "train"))), None
-        )
-        return array_files.read_idx(images) if images else layouts.read_unlabelled_folder(path)
-    if path.suffix.lower() in table_files.SUFFIXES:
-        return layouts.read_unlabelled_table(path)
-    if decoding.is_image_name(path.name):
-        return Pictures.of_files([files.as_text(path.name)], [path])
+        found = [idx[x, "images"] for x in (preferred, "test", "train") if (x, "images") in idx]
+        if not found:
+            return layouts.read_unlabelled_folder(files.Tree(path, as_released))
+        path = found[0]
+    if path.suffix.lower() in SUFFIXES:
+        return entries.images_of(layouts.lone_table(path, Columns(columns.file)).unlabelled())
     if array_files.is_idx_name(path.name):
         return array_files.read_idx(path)
+    if decoding.is_image(path):
+        return files.Tree(path.parent).pictures([path])
     if path.suffix.lower() == ".npy":
         return array_files.read_npy(path)
     return array_files.read_npz_images(_as_npz(path), preferred)
+
+
+def summary(source: Source) -> str:
+    """What was understood: a line for each split, with its images by class, and its groups."""
+    lines = []
+    for split, raw in source.splits.items():
+        classes = labels.find_classes(raw, source.class_names)
+        sizes = np.bincount(classes.of_image)
+        counts = [f"{name} {size:,}" for name, size in zip(classes.names, sizes, strict=True)]
+        more = f" and {len(counts) - 20:,} more classes" * (len(counts) > 20)
+        groups = "" if raw.groups is None else f" in {len({*raw.groups} - {''}):,} groups"
+        lines.append(f"{split}: {len(raw.images):,} images{groups}: {', '.join(counts[:20])}{more}")
+    return "\n".join(lines + ([] if source.pool is None else [f"unlabelled: {len(source.pool):,}"]))

@@ -1,29 +1,32 @@
 """From a table's file to rows of text: CSV, plain lists, JSON records and Parquet."""
 
+import contextlib
 import csv
 import importlib.util
 import io
 import itertools
 import json
-import math
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import charset_normalizer
+import chardet
+from huggingface_hub import metadata_load
 
 from launch.data import extras, limits
 from launch.data.arrays import split_called
 from launch.data.decoding import is_image_name
-from launch.runtime.console import UserError
+from launch.runtime.console import UserError, notice
 
 SUFFIXES = ".csv", ".tsv", ".txt", ".json", ".jsonl", ".parquet"
-TOP_ROWS = 50
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # What spreadsheets and shells save.
-_DELIMITERS = "\t;|,"  # A tie goes to the one that is rarer inside a cell.
+_TOP_ROWS = 50
+_RELEASED_ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"
+_FOREIGN_WORD = re.compile(rb"[\0A-z]{0,20}[\x80-\xff][\0@-\xff]*")
+# What the project's own tables put before text that a spreadsheet would take for a formula.
+_APOSTROPHE = re.compile(r"^'(?=[\t\r\n']|\s*[-+=@\uff0d\uff0b\uff1d\uff20])")
 
 
 class Row(NamedTuple):
@@ -38,20 +41,25 @@ class Row(NamedTuple):
         """The cells as headings, so that File Name is file_name."""
         return [re.sub(r"[\W_]", "", cell.lower()) for cell in self.cells]
 
-    def matching(self, heading: re.Pattern[str]) -> list[int]:
-        return [at for at, word in enumerate(self.words) if word and heading.fullmatch(word)]
+    def called(self, name: str) -> list[int]:
+        """The column with this heading, if need be in another case."""
+        alike = [at for at, cell in enumerate(self.cells) if name and cell.lower() == name.lower()]
+        return [at for at in alike if self.cells[at] == name][:1] or alike[:1]
+
+    def matching(self, heading: str) -> list[int]:
+        return [at for at, word in enumerate(self.words) if word and re.fullmatch(heading, word)]
 
 
 class Content(NamedTuple):
     """`top` is enough to tell what a file is, and `rows` reads all of it.
 
-    A Parquet file may hold an encoded image for each row, and each column's class names.
+    A Parquet file may have columns of encoded images, and class names for its columns.
     """
 
     top: list[Row]
     rows: Callable[[], Iterable[Row]]
-    encoded: Sequence[bytes] = ()
-    class_names: dict[str, list[str]] | None = None
+    encoded: dict[str, list[bytes]]
+    class_names: dict[str, list[str]]
 
 
 def _tidied(rows: Iterable[tuple[int, Iterable[str]]]) -> Iterator[Row]:
@@ -65,25 +73,31 @@ def _tidied(rows: Iterable[tuple[int, Iterable[str]]]) -> Iterator[Row]:
             yield Row(line, cells)
 
 
-def _text(path: Path) -> str:
-    limits.check_saved(path.stat().st_size, path)
-    # File names are not prose, so the library's test of plausibility is turned off.
-    text = charset_normalizer.from_path(
-        path, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=_ENCODINGS
-    ).best()
-    if text is None:
-        raise UserError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8.")
-    return str(text)
+def _text(path: Path, as_released: bool) -> str:
+    content = path.read_bytes()
+    # Each word once, since file names and repeated labels would drown the evidence.
+    words = b" ".join(dict.fromkeys(_FOREIGN_WORD.findall(content))) or content
+    encoding = chardet.detect(
+        words,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        prefer_superset=True,
+        include_encodings=_RELEASED_ENCODINGS if as_released else None,
+    )["encoding"]
+    try:
+        text = content.decode(encoding or "utf-8")
+    except UnicodeError:
+        raise UserError(f"{path} is not text in one encoding. Save it as UTF-8.") from None
+    if not text.isascii() and "utf" not in str(encoding).lower():
+        notice(f"{path} is read as {encoding}. If its names come out wrong, save it as UTF-8.")
+    return text
 
 
-def _delimited(
-    path: Path, lines: list[str], delimiter: str, strict: bool = True
-) -> Iterator[tuple[int, list[str]]]:
+def _delimited(path: Path, lines: list[str], delimiter: str, strict: bool) -> Iterator[Row]:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
     line = 1
     try:
         for cells in reader:
-            yield line, cells
+            yield Row(line, cells)
             line = reader.line_num + 1
     except csv.Error as error:
         raise UserError(f"{path}, line {line}: {error}. Is a quote left open?") from None
@@ -103,28 +117,30 @@ def _spaced(lines: list[str]) -> Iterator[Row]:
     return _tidied(rows)
 
 
-def _read_text(path: Path, is_file: Callable[[str], bool]) -> Content:
-    lines = io.StringIO(_text(path), newline="").readlines()
-    starts = [line[:1000] for line in lines[:TOP_ROWS]]
-    counts = {
-        mark: sum(len(row) > 1 for row in csv.reader(starts, delimiter=mark))
-        for mark in _DELIMITERS
-    }
-    delimiter = max(counts, key=counts.__getitem__)
-    top = list(_tidied(_delimited(path, lines[:TOP_ROWS], delimiter, strict=False)))
-    if 2 * counts[delimiter] < len(top) and not any(is_file(row.cells[0]) for row in top):
-        spaced = list(_spaced(lines[:TOP_ROWS]))
+def _read_text(path: Path, is_file: Callable[[str], object], as_released: bool) -> Content:
+    lines = io.StringIO(_text(path, as_released), newline="").readlines()
+    # Sniffers fail on titles, or on cells that hold such marks. A tie goes to the rarer mark.
+    starts = [line[:1000] for line in lines[:_TOP_ROWS]]
+    divided = {x: sum(len(row) > 1 for row in csv.reader(starts, delimiter=x)) for x in "\t;|,"}
+    delimiter = max(divided, key=divided.__getitem__)
+    top = list(_tidied(_delimited(path, lines[:_TOP_ROWS], delimiter, strict=False)))
+    if 2 * divided[delimiter] < len(top) and not any(is_file(row.cells[0]) for row in top):
+        spaced = list(_spaced(lines[:_TOP_ROWS]))
         if any(len(row.cells) > 1 and any(map(is_file, row.cells[:2])) for row in spaced):
-            return Content(spaced, lambda: _spaced(lines))
-    return Content(top, lambda: _tidied(_delimited(path, lines, delimiter)))
+            return Content(spaced, lambda: _spaced(lines), {}, {})
+    if any(row.called("selection") for row in top) and not as_released:
+        given = _delimited(path, lines, delimiter, strict=True)
+        rows = list(_tidied((line, (_APOSTROPHE.sub("", x) for x in row)) for line, row in given))
+        return Content(rows[:_TOP_ROWS], lambda: rows, {}, {})
+    return Content(top, lambda: _tidied(_delimited(path, lines, delimiter, strict=True)), {}, {})
 
 
 def _cell(value: Any) -> str:
     if isinstance(value, list) and len(value) == 1:
         return _cell(value[0])
-    if isinstance(value, dict) and "path" in value:  # A Hugging Face image that is not embedded.
-        return _cell(value["path"])
-    return "" if value is None else str(value)
+    if isinstance(value, dict) and value.keys() & {"path", "bytes"}:  # A Hugging Face image.
+        return _cell(value.get("bytes") or value.get("path"))
+    return "" if value is None or isinstance(value, bytes) else str(value)
 
 
 def _of_records(records: list[dict[str, Any]]) -> Content:
@@ -132,11 +148,10 @@ def _of_records(records: list[dict[str, Any]]) -> Content:
     keys = list(dict.fromkeys(itertools.chain.from_iterable(records)))
     cells = ([_cell(record.get(key)) for key in keys] for record in records)
     rows = [Row(0, keys), *itertools.starmap(Row, enumerate(cells, 1))]
-    return Content(rows[:TOP_ROWS], lambda: rows)
+    return Content(rows[:_TOP_ROWS], lambda: rows, {}, {})
 
 
-def _read_json(path: Path) -> Content:
-    text = _text(path)
+def _read_json(path: Path, text: str) -> Content:
     try:
         if text.lstrip().startswith("[") or path.suffix.lower() == ".json":
             records = json.loads(text)
@@ -153,47 +168,52 @@ def _flat_task(record: dict[str, Any]) -> dict[str, Any]:
     """Label Studio's export nests a task's image and the choices of its annotators."""
     if not isinstance(record.get("data"), dict):
         return record
-    results = (
-        result for given in record.get("annotations", []) for result in given.get("result", [])
-    )
-    choices = {
-        choice for result in results for choice in result.get("value", {}).get("choices", [])
-    }
+    results = (x for given in record.get("annotations", []) for x in given.get("result", []))
+    choices = {x for result in results for x in result.get("value", {}).get("choices", [])}
     return record["data"] | ({"label": sorted(choices)} if choices else {})
 
 
-def _read_parquet(path: Path) -> Content:
+def _class_names(described: Any, column: str = "") -> Iterator[tuple[str, list[str]]]:
+    """Hugging Face nests a column's `names` in several ways, as a list or by their numbers."""
+    if isinstance(described, list):
+        for part in described:
+            yield from _class_names(part, column)
+    elif isinstance(described, dict) and isinstance(names := described.get("names"), list | dict):
+        listed = [names[key] for key in sorted(names, key=int)] if type(names) is dict else names
+        yield column, [*map(str, listed)]
+    elif isinstance(described, dict):
+        for key, part in described.items():
+            is_wrapper = key in ("dtype", "class_label", "feature")
+            yield from _class_names(part, described.get("name", column) if is_wrapper else key)
+
+
+def _read_parquet(path: Path, as_released: bool) -> Content:
     if not importlib.util.find_spec("pyarrow"):
-        raise UserError(f"{path} is a Parquet file. {extras.HOW_TO_INSTALL}")
+        raise UserError(f"{path} is a Parquet file. {extras.how_to_install()}")
     import pyarrow.parquet
 
-    limits.check_saved(path.stat().st_size, path)
     try:
         with path.open("rb") as file:
             table = pyarrow.parquet.read_table(file)
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{path} is not a readable Parquet file: {error}") from None
-    records, images = table.to_pylist(), {}
+    records, encoded = table.to_pylist(), {}
     for key in table.column_names:
         values = [x.get("bytes") if isinstance(x := record[key], dict) else x for record in records]
         if any(isinstance(value, bytes) for value in values):
-            images[key] = [value or b"" for value in values]
-            for record in records:
-                record[key] = None
-    if len(images) > 1 and "image" not in images:
-        raise UserError(f"{path} has images in the columns {', '.join(images)}. Keep one.")
+            encoded[key] = [value or b"" for value in values]
     described = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
-    features = described.get("info", {}).get("features", {})
-    return _of_records(records)._replace(
-        encoded=images.get("image") or next(iter(images.values()), ()),
-        class_names={key: kind["names"] for key, kind in features.items() if "names" in kind},
-    )
+    if not described and path.parent.name == "data" and not as_released:
+        with contextlib.suppress(Exception):  # The data set's card may be absent, or no YAML.
+            described = metadata_load(path.parent.parent / "README.md")
+    return _of_records(records)._replace(encoded=encoded, class_names=dict(_class_names(described)))
 
 
-def read(path: Path, is_file: Callable[[str], bool]) -> Content:
+def read(path: Path, is_file: Callable[[str], object], as_released: bool) -> Content:
     """`is_file` tells a name with spaces from a name and a label."""
+    limits.check_saved(path.stat().st_size, path)
     if path.suffix.lower() == ".parquet":
-        return _read_parquet(path)
+        return _read_parquet(path, as_released)
     if path.suffix.lower().startswith(".json"):
-        return _read_json(path)
-    return _read_text(path, is_file)
+        return _read_json(path, _text(path, as_released))
+    return _read_text(path, is_file, as_released)

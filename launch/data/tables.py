@@ -1,37 +1,30 @@
-"""What a table's columns mean: its images, their labels and their splits."""
+"""What a table's columns mean: its images, and their labels, splits, groups and masks."""
 
 import functools
 import itertools
 import re
-import unicodedata
+import textwrap
+from collections.abc import Callable
 from pathlib import Path
 
-from launch.data import limits, pixel_tables, table_files
-from launch.data.arrays import split_called
-from launch.data.decoding import is_image_name
+from launch.data import labels, limits, pixel_tables, table_files
+from launch.data.arrays import Columns, split_called
+from launch.data.decoding import is_image, is_image_name
 from launch.data.entries import Entry
 from launch.data.files import Tree
-from launch.data.labels import tidy
 from launch.data.table_files import Row
 from launch.runtime.console import UserError, notice
 
-_FILE_HEADING = re.compile("(image|img|photo|picture)?(file)?(name|path|id)?s?")
-_LABEL_HEADING = re.compile("(label|class|category|target|y|choice|finelabel)(name|id|s|es)?")
-_SPLIT_HEADING = re.compile("split|set|subset|partition")
-_NO_LABEL = re.compile(r"|-+|\?+|n/?a|nan|null|#n/a|#[\w/]+[!?]", re.IGNORECASE)
-_SEVERAL_LABELS = re.compile(r"""(\{.*)?\[(['"].*['"]|\d+), ?['"\d].*\]\}?""")
+_FILE = "(image|img|photo|picture)?(file)?(name|path|id)?s?"
+_LABEL = "(label|class|category|target|y|choice|finelabel)(name|id|s|es)?"
+_SPLIT = "split|set|subset|partition"
+_GROUP = "(patient|lesion|subject|group)(id|name|number|num|no|nr)?"
+_MASK = "mask(file|path)?"
+_SELECTIONS = {"random", "chosen"}
 
 
 class NoLabels(UserError):
-    """No column of a table is clearly its labels."""
-
-
-def _spelling_key(label: str) -> str:
-    """A key that is equal for two spellings of one label. The letters a and A are two classes."""
-    label = unicodedata.normalize("NFKC", label)
-    if re.fullmatch(r"\d+|\d{1,3}([ ,']\d{3})+", label):
-        return re.sub(r"^0+|\D", "", label)
-    return label.casefold() if len(label) > 1 else label
+    """No column of a table is clearly its labels, or a named one is absent."""
 
 
 class Table:
@@ -40,17 +33,18 @@ class Table:
     Making one parses only the top rows. `split` is that of the whole table, if it has one.
     """
 
-    def __init__(self, path: Path, tree: Tree, split: str | None = None) -> None:
-        self.path, self.tree, self.split = path, tree, split
-        self._content = table_files.read(path, self._is_file)
+    def __init__(self, path: Path, tree: Tree, split: str | None, columns: Columns) -> None:
+        self.path, self.tree, self.split, self.columns = path, tree, split, columns
+        self._content = table_files.read(path, self._find, tree.as_released)
         top = self._content.top
         self.file_column: int | None = None
         self._pixels: list[int] | None = None
+        names_files = any(is_image_name(cell) for row in top[:5] for cell in row.cells)
         if self._content.encoded:
             self.header = top[0]
-        elif not any(is_image_name(cell) for row in top[:5] for cell in row.cells) and (
-            found := pixel_tables.find(top)
-        ):
+        elif headers := [row for row in top if row.called(columns.file)]:
+            self.header, (self.file_column,) = headers[0], headers[0].called(columns.file)
+        elif not names_files and (found := pixel_tables.find(top)):
             self.header, self._pixels = found
         else:
             self.header, self.file_column = self._find_files(top)
@@ -58,52 +52,44 @@ class Table:
     def _find(self, name: str) -> list[Path]:
         return self.tree.find(name, self.path.parent, self.split) if name else []
 
-    def _is_file(self, cell: str) -> bool:
-        return bool(self._find(cell))
-
     def _find_files(self, top: list[Row]) -> tuple[Row, int]:
         """The header, below any title, and the column that names the files."""
         has_suffixes = any(is_image_name(cell) for row in top for cell in row.cells)
-        is_file = is_image_name if has_suffixes else self._is_file
+        is_file: Callable[[str], object] = is_image_name if has_suffixes else self._find
 
         def is_title(row: Row) -> bool:
             # Classes numbered in a header may look like files' names without their suffixes.
-            is_header = not has_suffixes and 0 in row.matching(_FILE_HEADING)
+            is_header = not has_suffixes and 0 in row.matching(_FILE)
             return is_header or not any(map(is_file, row.cells))
 
         titles = list(itertools.takewhile(is_title, top))
         body = top[len(titles) :]
         named = [at for at, cell in enumerate(body[0].cells) if is_file(cell)] if body else []
-        headers = [row for row in titles if row.matching(_FILE_HEADING)]
-        if named and not headers:
+        headers = [row for row in titles if row.matching(_FILE) or row.called(self.columns.label)]
+        if named and titles and not headers:
             # Headings in other words lie just above the first file, and do not come again below.
-            headers = [
-                row
-                for row in titles[-1:]
-                if re.fullmatch(r"[^.]+", row.at(named[0]))
-                and not any(
-                    cell and cell == other.at(at) and other.cells != row.cells
-                    for other in body
-                    for at, cell in enumerate(row.cells)
-                    if not has_suffixes
-                )
-            ]
+            last = titles[-1]
+            below = {
+                cell for row in body if row.cells != last.cells for cell in enumerate(row.cells)
+            }
+            comes_again = any(cell[1] and cell in below for cell in enumerate(last.cells))
+            if re.fullmatch(r"[^.]+", last.at(named[0])) and (has_suffixes or not comes_again):
+                headers = [last]
         if not headers and not named:
             raise UserError(
                 f"{self.path} has no column of image files in or below {self.tree.root}, and none "
-                "of pixels. Head the column 'file', or the pixels pixel0, pixel1 and so on."
+                "of pixels. Set config.file_column, or head the pixels pixel0, pixel1 and so on."
             )
         header = max(headers, key=lambda row: len(row.cells), default=Row(0, []))
-        headed = header.matching(_FILE_HEADING)
+        headed = header.matching(_FILE)
         columns = [at for at in named if at in headed] or named or headed
         if not has_suffixes:  # A label such as 1 may be a file's name too, but it repeats.
-            columns = [at for at in columns if len({row.at(at) for row in body}) == len(body)] or (
-                columns
-            )
+            unique = [at for at in columns if len({row.at(at) for row in body}) == len(body)]
+            columns = unique or columns
         columns = [at for at in columns if header.at(at).lower() == "file"] or columns
-        if len(columns) > 1:
-            names = _naming(header, columns)
-            raise UserError(f"{self.path}: {names} may name the files. Head one 'file'.")
+        if len(columns) != 1:
+            names = _naming(header, columns or range(len(header.cells)))
+            raise UserError(f"{self.path}: {names} may name the files. Set config.file_column.")
         return header, columns[0]
 
     @functools.cached_property
@@ -119,100 +105,133 @@ class Table:
             raise UserError(f"{self.path} has no rows below its header.")
         width = len(self.header.cells or rows[0].cells)
         for row in rows:
-            if self.file_column is not None and re.search("[\r\n]", row.at(self.file_column)):
-                raise self._error(row, "the file name runs over several lines")
             if len(row.cells) > width:
-                shown = f": {row.cells}" if width < 16 else ""
-                raise self._error(row, f"expected {width} cells, given {len(row.cells)}{shown}")
+                raise self._error(row, f"expected {width} cells, given {len(row.cells)}")
         return rows
+
+    def _cells(self, column: int) -> list[str]:
+        return [row.at(column) for row in self.rows]
 
     def _error(self, row: Row, cause: str) -> UserError:
         return UserError(f"{self.path}, line {row.line}: {cause}.")
 
-    @functools.cached_property
-    def _image_columns(self) -> list[int]:
-        if self._pixels is not None:
-            return self._pixels or pixel_tables.unheaded_columns(self.path, self.rows)
-        return [] if self.file_column is None else [self.file_column]
+    def named(self, role: str) -> list[int]:
+        """The column that the user names for this role, if any."""
+        name = self.columns.named.get(role, "")
+        if name and not self.header.called(name):
+            headings = textwrap.shorten(", ".join(map(repr, self.header.cells)), 500) or "none"
+            raise NoLabels(
+                f"config.{role}_column is {name!r}, but the headings of {self.path} are {headings}."
+            )
+        return self.header.called(name)
 
     @functools.cached_property
-    def _other_columns(self) -> list[int]:
-        taken = {*self._image_columns, *self.header.matching(_FILE_HEADING)}
-        return [at for at in range(len(self.header.cells or self.rows[0].cells)) if at not in taken]
-
     def first_file(self) -> Path | None:
         """Of the top rows."""
         if (column := self.file_column) is None:
             return None
         rows = (row for row in self._content.top if row.line > self.header.line)
-        files = (file for row in rows for file in self._find(row.at(column)))
-        return next((file for file in files if is_image_name(file.name)), None)
+        return next((f for row in rows for f in self._find(row.at(column)) if is_image(f)), None)
 
     def _file(self, row: Row, column: int) -> Path:
         if not (name := row.at(column)):
             raise self._error(row, "the file name is empty")
-        found = self._find(name)
-        if len(found) > 1:
+        if re.search("[\r\n]", name):
+            raise self._error(row, "the file name runs over several lines")
+        if len(found := self._find(name)) > 1:
             raise self._error(row, f"{name!r} may be {found[0]} or {found[1]}")
         if not found:
             raise self._error(row, f"there is no image {name!r} in or below {self.tree.root}")
         return found[0]
 
+    @functools.cached_property
+    def _pixel_columns(self) -> list[int]:
+        if self._pixels is None:
+            return []
+        return self._pixels or pixel_tables.unheaded_columns(self.path, self.rows)
+
     def unlabelled(self) -> list[Entry]:
         if (at := self.file_column) is not None:
-            files = [self._file(row, at) for row in self.rows]
-            return [
-                Entry(file, row.at(at), (self.path, row.line))
-                for file, row in zip(files, self.rows, strict=True)
-            ]
-        images = self._content.encoded or list(
-            pixel_tables.images(self.path, self.rows, self._image_columns)
-        )
-        return [
-            Entry(image, "", (self.path, row.line))
-            for image, row in zip(images, self.rows, strict=True)
-        ]
+            return [Entry(self._file(x, at), x.at(at), (self.path, x.line)) for x in self.rows]
+        encoded = self._content.encoded
+        keys = [key for key in (self.columns.file, "image") if key in encoded][:1] or [*encoded]
+        if len(keys) > 1:
+            raise UserError(f"{self.path} has images in {', '.join(keys)}. Set config.file_column.")
+        images = [*encoded[keys[0]]] if keys else []
+        images = images or [*pixel_tables.images(self.path, self.rows, self._pixel_columns)]
+        origins = ((self.path, row.line) for row in self.rows)
+        return [Entry(image, "", origin) for image, origin in zip(images, origins, strict=True)]
 
     @functools.cached_property
-    def split_column(self) -> int | None:
-        columns = self.header.matching(_SPLIT_HEADING) or [
-            at
-            for at in self._other_columns
-            if at not in self.header.matching(_LABEL_HEADING)
-            and len(self._other_columns) > 1
-            and not is_image_name(self.rows[0].at(at))
-            and all(split_called(row.at(at)) for row in self.rows)
-        ]
-        if len(columns) > 1:
-            names = _naming(self.header, columns)
+    def roles(self) -> dict[str, list[int]]:
+        """The columns that may play each role. One that is named, or taken, plays no other."""
+        header = self.header
+        taken = {self.file_column, *self._pixel_columns, *header.matching(_FILE)}
+        taken |= {at for name in self.columns.named.values() for at in header.called(name)}
+        free = [at for at in range(len(header.cells or self.rows[0].cells)) if at not in taken]
+
+        def holds_splits(at: int) -> bool:
+            is_label = at in header.matching(_LABEL) or (len(free) < 2 and not self.columns.label)
+            cells = (row.at(at) for row in self.rows)
+            return not is_label and all(split_called(x) and not is_image_name(x) for x in cells)
+
+        def headed(heading: str) -> list[int]:
+            return [at for at in header.matching(heading) if at in free]
+
+        roles = {"split": headed(_SPLIT) or [*filter(holds_splits, free)]}
+        if len(roles["split"]) > 1:
+            names = _naming(header, roles["split"])
             raise UserError(f"{self.path}: {names} may be the split. Keep one.")
-        return columns[0] if columns else None
+        free = [at for at in free if at not in roles["split"]]
+        groups = [] if self.columns.group.lower() == "none" else headed(_GROUP)
+        roles["group"] = [at for at in groups if not _are_marks(self._cells(at))]
+        roles["mask"] = [at for at in headed(_MASK) if any(map(is_image_name, self._cells(at)))]
+        roles["selection"] = [at for at in headed("selection") if _SELECTIONS & {*self._cells(at)}]
+        if self.tree.as_released:
+            roles |= {"group": [], "mask": [], "selection": []}
+        free = [at for at in free if not any(at in columns for columns in roles.values())]
+        filled = [at for at in free if any(row.at(at) for row in self.rows)]
+        return roles | {"label": [at for at in filled if header.at(at) or not header.cells]}
+
+    def _groups(self) -> list[str]:
+        """Each row's, by the named column or else the coarsest of the obvious ones."""
+        columns = self.named("group") or self.roles["group"]
+        found = {at: labels.as_groups(self._cells(at)).tolist() for at in columns}
+        if not found:
+            return [""] * len(self.rows)
+        at = min(found, key=lambda at: len({*found[at]} - {""}) + found[at].count(""))
+        if not self.columns.group:
+            notice(
+                f"{self.path}: images with the same {self.header.at(at)!r} are kept together. "
+                "config.group_column names another column, or none."
+            )
+        return found[at]
+
+    def groups_by_file(self) -> dict[Path, str]:
+        """For images that have their labels from elsewhere."""
+        headed = self.header.called(self.columns.group) or self.header.matching(_GROUP)
+        if self.file_column is None or not headed:
+            return {}
+        pairs = zip(map(self._find, self._cells(self.file_column)), self._groups(), strict=True)
+        return {found[0]: group for found, group in pairs if group and len(found) == 1}
 
     @functools.cached_property
     def _label_columns(self) -> list[int]:
-        """The one headed so, or else the only other one, or else one-hot columns."""
-        free = [
-            at
-            for at in self._other_columns
-            if at != self.split_column
-            and (self.header.at(at) or not self.header.cells)
-            and any(row.at(at) for row in self.rows)
-        ]
-        exact = [at for at, word in enumerate(self.header.words) if word == "label"]
-        described = [at for at in free if self.header.at(at) in (self._content.class_names or ())]
-        columns = exact or self.header.matching(_LABEL_HEADING) or described or free
+        """The one named or headed so, or else the only other one, or else one-hot columns."""
+        header, free = self.header, self.roles["label"]
+        headed = self.named("label") or header.matching("label") or header.matching(_LABEL)
+        columns = (
+            headed or [at for at in free if header.at(at) in self._content.class_names] or free
+        )
         if not columns:
-            raise NoLabels(f"{self.path} has no column of labels. Head that column 'label'.")
+            raise NoLabels(f"{self.path} has no column of labels. config.label_column names one.")
         text = [at for at in columns if not self.rows[0].at(at).isdecimal()]
-        if not self.header.cells and len(columns) > 2 and text == columns[:1]:
+        if not header.cells and len(columns) > 2 and text == columns[:1]:
             return text  # A name, then only numbers, such as a bounding box.
-        if len(columns) > 1 and not (self.header.cells and all(map(self._has_marks, columns))):
-            names = _naming(self.header, columns)
-            raise NoLabels(f"{self.path}: {names} may hold the labels. Head one 'label'.")
+        if columns[1:] and not (header.cells and all(map(_are_marks, map(self._cells, columns)))):
+            names = _naming(header, columns)
+            raise NoLabels(f"{self.path}: {names} may hold the labels. Set config.label_column.")
         return columns
-
-    def _has_marks(self, column: int) -> bool:
-        return sum(_plain(row.at(column)) in ("0", "1") for row in self.rows) > 0.8 * len(self.rows)
 
     @property
     def label_headings(self) -> set[str]:
@@ -220,18 +239,18 @@ class Table:
 
     @property
     def heads_its_labels(self) -> bool:
-        """Whether the table itself says which its labels are."""
-        columns = self._label_columns
-        return len(columns) > 1 or columns[0] in self.header.matching(_LABEL_HEADING)
+        """Whether the user or the table itself says which its labels are."""
+        first, *others = self._label_columns
+        return bool(others or self.columns.label) or first in self.header.matching(_LABEL)
 
     @property
     def class_names(self) -> list[str] | None:
-        return (self._content.class_names or {}).get(self.header.at(self._label_columns[0]))
+        return self._content.class_names.get(self.header.at(self._label_columns[0]))
 
     @functools.cached_property
     def labels(self) -> list[str]:
         columns = self._label_columns
-        cells = [[_plain(row.at(at)) for at in columns] for row in self.rows]
+        cells = [[labels.plain(row.at(at)) for at in columns] for row in self.rows]
         if len(columns) == 1:
             if len(only := {label for (label,) in cells}) == 1 and only & {"", "-1", "?"}:
                 raise NoLabels(f"{self.path} has an empty or withheld label on every row.")
@@ -241,48 +260,42 @@ class Table:
                 raise self._error(row, f"{_naming(self.header, columns)} are not one-hot")
         return [self.header.at(columns[marks.index("1")]) for marks in cells]
 
-    def _check(self, labels: list[str]) -> None:
-        spellings: dict[str, tuple[str, int]] = {}
-        for row, label in zip(self.rows, labels, strict=True):
-            if "\n" in label or "\r" in label:
-                raise self._error(row, "the label runs over several lines")
-            # Beside +, a lone - or ? is a class.
-            if _NO_LABEL.fullmatch(label) and not (len(label) == 1 and "+" in labels):
-                raise self._error(
-                    row, f"the label is missing ({label!r}). Give it, or drop the row"
-                )
-            if _SEVERAL_LABELS.fullmatch(label):
-                raise self._error(row, f"{label} is several labels, and an image can have one")
-            label = tidy(label)
-            first, line = spellings.setdefault(_spelling_key(label), (label, row.line))
-            if first != label:
-                raise self._error(row, f"{label!r} is {first!r} on line {line}. Spell them alike")
-
     def labelled(self) -> list[Entry]:
-        self._check(self.labels)
+        self.named("file")
+        lines = {x: row.line for x, row in zip(self.labels[::-1], self.rows[::-1], strict=True)}
+        may_combine = self.columns.label or self.roles["selection"] or self.tree.as_released
+        labels.check_written(lines, self.path, bool(may_combine))
         if self.header.cells and not self.heads_its_labels and self.split in (None, "train"):
             notice(f"{self.path}: the labels are the column {min(self.label_headings)!r}.")
-        column, numbered, entries = self.split_column, self.class_names is not None, []
-        for row, entry, label in zip(self.rows, self.unlabelled(), self.labels, strict=True):
-            split = self.split or "train"
-            if column is not None and not (split := split_called(row.at(column)) or ""):
-                raise self._error(row, f"the split {row.at(column)!r} is not train, val or test")
+        numbered, entries = self.class_names is not None, []
+        for row, entry, label, group in zip(
+            self.rows, self.unlabelled(), self.labels, self._groups(), strict=True
+        ):
             # Hugging Face gives -1 for a label that is withheld.
             if not numbered or label != "-1":
-                entries.append(
-                    entry._replace(label=int(label) if numbered else tidy(label), split=split)
-                )
+                given = int(label) if numbered and label.isdecimal() else labels.tidy(label)
+                entries.append(self._described(entry._replace(label=given, group=group), row))
         if withheld := len(self.rows) - len(entries):
             notice(f"{self.path}: not using {withheld:,} images whose label is -1.")
         return entries
 
+    def _described(self, entry: Entry, row: Row) -> Entry:
+        """With what the optional columns say."""
+        split, is_random = self.split or "train", None
+        for cell in map(row.at, self.roles["split"]):
+            if not (split := split_called(cell) or ""):
+                raise self._error(row, f"the split {cell!r} is not train, val or test")
+        for cell in map(row.at, self.roles["selection"]):
+            if cell.lower() not in (*_SELECTIONS, ""):
+                raise self._error(row, f"the selection {cell!r} is not random or chosen")
+            is_random = cell.lower() != "chosen"
+        masks = (self._file(row, at) for at in self.roles["mask"] if is_image_name(row.at(at)))
+        return entry._replace(split=split, is_random=is_random, mask=next(masks, None))
 
-def _plain(label: str) -> str:
-    """A spreadsheet or pandas may write the class 1 as 1.0, and NumPy as 1.000e+00."""
-    if re.fullmatch(r"-?\d(\.\d+)?[eE]\+0?\d", label) and float(label).is_integer():
-        return str(int(float(label)))
-    return re.sub(r"^(-?\d+)[.,]00?$", r"\1", label)
+
+def _are_marks(cells: list[str]) -> bool:
+    return sum(labels.plain(cell) in ("0", "1") for cell in cells) > 0.8 * len(cells)
 
 
-def _naming(header: Row, columns: list[int]) -> str:
+def _naming(header: Row, columns: list[int] | range) -> str:
     return "the columns " + ", ".join(repr(header.at(at) or at + 1) for at in columns)

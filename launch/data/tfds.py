@@ -1,157 +1,96 @@
-"""TensorFlow Datasets: downloaded and prepared once, then read from a cache of our own."""
+"""TensorFlow Datasets: prepared once by `tfds_worker`, then read from a cache of our own."""
 
 import contextlib
 import importlib.util
+import io
 import os
 import re
+import subprocess
 import sys
-import textwrap
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
+import numpy as np
 
-from launch.data import downloads, limits, tfds_cache
-from launch.data.arrays import Images, Source
-from launch.runtime.command import suggestion
+from launch.data import extras
+from launch.data.arrays import SPLITS, Images, Pictures, Raw, Source
+from launch.data.labels import as_text
 from launch.runtime.console import UserError, notice
 from launch.runtime.storage import cache_dir
 
-_LOCK_SECONDS = 2 * 60 * 60  # CIFAR's server has taken 40 minutes and more.
-_LOCAL_DATA = (
+LOCAL_DATA = (
     "To work offline, run python -m launch.fetch --data=NAME beforehand where there is a network, "
     "or give local data: --config.data=FILE.npz (with x_train, y_train, x_test and y_test), a CSV, "
     "or a folder of class folders or of IDX files, such as ./mnist."
 )
 
 
-def read(name: str) -> Source:
-    return tfds_cache.read(_cached(name), name)
+def cached(name: str) -> Path:
+    return cache_dir() / "arrays" / (re.sub(r"\W", "-", name) + ".npz")
 
 
-def read_unlabelled(name: str, preferred: str) -> Images:
-    return tfds_cache.read_unlabelled(_cached(name), name, preferred)
-
-
-def _cached(name: str) -> Path:
-    """The saved data set, made first if need be. One that exists needs no lock and no write."""
-    path = cache_dir() / "arrays" / (re.sub(r"\W", "-", name) + ".npz")
-    if path.exists():
-        return path
-    builder = _builder(name)
-    keys = _feature_keys(builder, name)
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-    if not os.access(path.parent, os.W_OK):
-        raise UserError(
-            f"{name} is not in the cache, and {path.parent} cannot be written. Set BDA_JAX_CACHE "
-            f"to a folder of your own, or have its owner run python -m launch.fetch --data={name}."
-        )
-    with _locked(path.with_suffix(".lock"), name):
-        if not path.exists():
-            try:
-                # A new builder, since another job may have prepared the set while this one waited.
-                _prepare(builder := _builder(name), name)
-                limits.check_count(builder.info.splits.total_num_examples, name)
-                tfds_cache.write(path, builder, *keys)
-            except UserError:
-                raise
-            except Exception as error:  # TFDS's builders and their libraries share no base class.
-                cause = textwrap.shorten(f"{type(error).__name__}: {error}", 800)
-                raise UserError(
-                    f"TFDS could not prepare {name} in {cache_dir()}. {cause}\n"
-                    "The same command tries again, and keeps the files that arrived whole."
-                ) from None
-    return path
+def _run_worker(name: str) -> None:
+    """In a process of its own, so that Ctrl-C ends TFDS's threads, and TensorFlow gets no GPU."""
+    if not all(map(importlib.util.find_spec, ["tensorflow", "tensorflow_datasets"])):
+        remedy = f"{extras.how_to_install('tfds')} {LOCAL_DATA}"
+        raise UserError(f"{name!r} is no path, so it is taken for a TFDS name. {remedy}")
+    own = {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": "-1"}
+    done = subprocess.run(
+        [sys.executable, "-P", "-m", "launch.data.tfds_worker", name],
+        env={"TF_CPP_MIN_LOG_LEVEL": "3"} | dict(os.environ) | own,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    if done.returncode:
+        raise UserError(done.stdout.strip() or f"TFDS ended with the status {done.returncode}.")
 
 
 @contextlib.contextmanager
-def _locked(path: Path, name: str) -> Iterator[None]:
-    """Spare concurrent jobs a download each. The system frees the lock of a job that is killed."""
-    lock = filelock.FileLock(path, fallback_to_soft=False)
+def _opened(name: str) -> Iterator[Any]:
+    """The saved data set, made first if need be. One that exists needs no lock and no write."""
+    if not (path := cached(name)).exists():
+        _run_worker(name)
     try:
-        with contextlib.suppress(filelock.Timeout):
-            lock.acquire(blocking=False)
-        if not lock.is_locked:
-            notice(f"Waiting for another job, which is preparing {name}.")
-            lock.acquire(timeout=_LOCK_SECONDS)
-    except filelock.Timeout:
-        raise UserError(
-            f"Another job still holds {path} after {_LOCK_SECONDS / 60:.0f} minutes. "
-            "Let it finish or stop it, or set BDA_JAX_CACHE to another folder."
-        ) from None
-    except OSError:
-        pass  # A file system without locks, or another user's lock file. Every write is atomic.
-    try:
-        yield
-    finally:
-        lock.release()
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+            yield archive
+    except (EOFError, ValueError, zipfile.BadZipFile):
+        raise UserError(f"The cached {path} is damaged. Delete it, and it is made again.") from None
 
 
-def _builder(name: str) -> Any:
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    needed = "tensorflow", "tensorflow_datasets", "importlib_resources"
-    if missing := [module for module in needed if not importlib.util.find_spec(module)]:
-        raise UserError(
-            f"{name!r} is not read as a path. To fetch it as a data set, TFDS needs {missing[0]}: "
-            f'install this package with its extra, as in pip install ".[tfds]". {_LOCAL_DATA}'
-        )
-    import tensorflow as tf
-    import tensorflow_datasets as tfds
+def _images(name: str, archive: Any, split: str, rows: np.ndarray) -> Images:
+    if f"x_{split}" in archive:
+        images = archive[f"x_{split}"]
+        return images if len(rows) == len(images) else images[rows]
+    offsets, path = archive[f"offsets_{split}"], cached(name).with_suffix(".images")
 
-    # A GPU build would take the GPUs' memory. It refuses only if the caller's code uses them.
-    with contextlib.suppress(RuntimeError):
-        tf.config.set_visible_devices([], "GPU")
-    known = tfds.list_builders(with_community_datasets=False)
-    if re.split("[/:]", name)[0] not in known:
-        raise UserError(f"{name!r} is neither a path nor a TFDS name.{suggestion(name, known)}")
-    try:
-        return tfds.builder(name, data_dir=cache_dir() / "tfds")
-    except (ValueError, AssertionError, ImportError) as error:
-        raise UserError(f"TFDS cannot make {name!r}: {error}") from None
+    def open_image(place: int) -> io.BytesIO:
+        start, stop = offsets[rows[place] : rows[place] + 2]
+        return io.BytesIO(np.fromfile(path, np.uint8, stop - start, offset=start).tobytes())
+
+    ids = [str(row) for row in rows]
+    return Pictures(ids, [f"{name}, {split} split, image {row}" for row in ids], open_image)
 
 
-def _feature_keys(builder: Any, name: str) -> list[str]:
-    """The image's and the label's: the set's `supervised_keys`, or else the usual or only ones."""
-    import tensorflow_datasets as tfds
-
-    features, keys = builder.info.features, []
-    paired = [key for key in (builder.info.supervised_keys or ())[:2] if isinstance(key, str)]
-    for kind, usual in (tfds.features.Image, "image"), (tfds.features.ClassLabel, "label"):
-        found = [key for key, feature in features.items() if isinstance(feature, kind)]
-        if not found:
-            raise UserError(f"The TFDS set {name!r} is not one of images and class labels.")
-        preferred = [key for key in (*paired, usual) if key in found]
-        if not preferred and len(found) > 1:
-            raise UserError(
-                f"The TFDS set {name!r} does not say which of {', '.join(found)} is the {usual}. "
-                "Save the ones you want as an .npz file."
-            )
-        keys.append((preferred or found)[0])
-    return keys
+def read(name: str) -> Source:
+    """The labelled images. TFDS gives -1 for a label that is withheld."""
+    splits = {}
+    with _opened(name) as archive:
+        for split in filter(lambda split: f"y_{split}" in archive, SPLITS):
+            labels, where = archive[f"y_{split}"], f"{name}, {split} split"
+            rows = np.flatnonzero(labels >= 0)
+            if len(rows) < len(labels):
+                notice(f"{where}: not using {len(labels) - len(rows):,} images without a label.")
+            if len(rows):
+                splits[split] = Raw(_images(name, archive, split, rows), labels[rows], where)
+        return Source(splits, as_text(archive["class_names"]).tolist())
 
 
-def _prepare(builder: Any, name: str) -> None:
-    import tensorflow_datasets as tfds
-
-    if builder.is_prepared():
-        return
-    root = cache_dir() / "tfds"
-    manual = root / "downloads" / "manual"
-    absent = [
-        url
-        for url, info in (builder.url_infos or {}).items()
-        if url.startswith("http") and not (info.filename and (manual / info.filename).exists())
-    ]
-    if absent and (cause := downloads.why_unreachable(absent[0])):
-        raise UserError(
-            f"Cannot download {name} from {absent[0]} ({cause}). {_LOCAL_DATA} "
-            f"Or put the official files in {manual}."
-        )
-    notice(f"Downloading and preparing {name} in {root}. This happens once.")
-    config = tfds.download.DownloadConfig(manual_dir=manual, try_download_gcs=False)
-    # TFDS installs array_record on Linux only. Parquet keeps the order, but is read whole.
-    file_format = "array_record" if importlib.util.find_spec("array_record") else "parquet"
-    with downloads.bounded(), contextlib.redirect_stdout(sys.stderr):
-        builder.download_and_prepare(download_config=config, file_format=file_format)
+def read_unlabelled(name: str, preferred: str) -> Images:
+    """The `preferred` split, or else the test, validation or training split."""
+    with _opened(name) as archive:
+        split = next(split for split in (preferred, *reversed(SPLITS)) if f"y_{split}" in archive)
+        if split != preferred:
+            notice(f"{name} has no {preferred} split: using its {split} split.")
+        return _images(name, archive, split, np.arange(len(archive[f"y_{split}"])))

@@ -1,11 +1,10 @@
 """What a published result is made of: some runs, a table and a plot."""
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from matplotlib.figure import Figure
 
-from launch.configs import Config
 from launch.configs.presets import NAMES, PAPER
 from launch.experiments.sweep import Entry, Results, Settings
 from launch.workdir.folder import Workdir
@@ -31,7 +30,7 @@ class Finished(NamedTuple):
     dataset: str
     results: Results
     workdirs: dict[str, list[Workdir]]
-    configs: dict[str, Config]
+    configs: dict[str, Any]
 
 
 class Study(NamedTuple):

@@ -13,11 +13,10 @@ from urllib.parse import quote
 import jax
 from absl import flags
 
-from launch.configs import choice
-from launch.data import unlabelled
+from launch.configs import Config, choice
+from launch.runs import run as training
 from launch.runtime import command
 from launch.runtime.console import UserError, notice
-from launch.training import run as training
 from launch.workdir import migrations
 from launch.workdir.folder import Workdir
 
@@ -48,7 +47,9 @@ class Entry:
         # A new seed follows the row's other seeds, so that a row never mixes two configs.
         for run in sorted(path.parent.glob("seed-*")):
             if begun := Workdir(run).begun():
-                settings = migrations.as_begun(self.name, settings, begun)
+                settings = migrations.as_begun(
+                    self.name, settings, begun.settings, begun.first_format_version
+                )
                 break
         return training.choose(self.name, settings), Workdir(path)
 
@@ -89,9 +90,8 @@ def shared_settings(names: Sequence[str], arguments: Sequence[str]) -> list[Sett
 
 def _result(entry: Entry, offset: int, folder: Path) -> dict[str, Any]:
     chosen, workdir = entry.run_at(offset, folder)
-    if workdir.config_file.exists():
-        data = unlabelled.added(training.load_data(chosen, workdir), chosen.config).description
-        chosen = chosen._replace(config=chosen.config.for_training_set(data.num_images))
+    if workdir.config_file.exists() and isinstance(chosen.config, Config):
+        data = training.load_data(chosen, workdir).description
         steps, record = chosen.config.steps, workdir.admit(chosen, data)
         # An extended run began on other schedules, so it is not the run that its row would claim.
         if (first_steps := record.first_steps or record.schedule_steps) != steps:
@@ -107,7 +107,7 @@ def _result(entry: Entry, offset: int, folder: Path) -> dict[str, Any]:
             if finished["step"] == steps and is_current and workdir.report_file.exists():
                 return finished
     notice(f"\n{entry.label}, seed {chosen.config.seed}")
-    result = training.train(chosen, workdir)
+    _, result = training.train(chosen, workdir)
     # JAX would keep every run's executables, each with hundreds of memory maps. The next seed
     # loads its own from the persistent cache.
     jax.clear_caches()

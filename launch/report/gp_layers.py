@@ -9,9 +9,9 @@ from jaxtyping import Float
 
 from bda_jax import gp
 from bda_jax.gp.invariances import OrbitFeatures
-from bda_jax.gp.single_pass import Fitted
+from bda_jax.heads.sparse import SparseFit
 from bda_jax.kernels.convolutional import PatchKernel, SummedPatchKernel
-from launch.configs import Config, GPConfig
+from launch.configs import GPConfig
 from launch.data.arrays import Split
 from launch.report import pictures, plots
 
@@ -66,7 +66,7 @@ def _layer(number: int, kernel: PatchKernel, inducing: Any) -> Layer:
 
 def _layers(params: Any) -> list[Any]:
     """Each has a `kernel` and an `inducing` set. Other kinds of model have none."""
-    if isinstance(params, Fitted):
+    if isinstance(params, SparseFit):
         return [*params.posterior.features.layers, params.posterior.features]
     return list(params.layers) if isinstance(params, gp.DeepGP) else []
 
@@ -81,21 +81,23 @@ def describe(params: Any) -> list[Layer]:
 
 
 def ridge_search(params: Any) -> list[tuple[float, ...]]:
-    """Each candidate ridge of a fit in one pass, with its leave-one-out NLPD and log evidence."""
+    """Each candidate ridge of a sparse fit, with its leave-one-out NLPD and log evidence."""
     return (
-        list(zip(*jax.device_get(params.search), strict=True)) if isinstance(params, Fitted) else []
+        list(zip(*jax.device_get(params.search), strict=True))
+        if isinstance(params, SparseFit)
+        else []
     )
 
 
 def patch_responses(
-    config: Config, params: Any, test: Split, log_probs: Float[np.ndarray, "N K"]
+    config: Any, params: Any, test: Split, log_probs: Float[np.ndarray, "N K"]
 ) -> list[dict[str, Any]]:
     """For an image of each class: w[p] g(x[p]) for the predicted class, less the classes' mean."""
     layers, rows = _layers(params), np.unique(test.labels, return_index=True)[1][:_MOST_RESPONSES]
     if not (len(rows) and layers and isinstance(layers[-1].kernel, SummedPatchKernel)):
         return []
     params, pixels = jax.device_get(params), test.images[rows] / np.float32(255)
-    if isinstance(params, Fitted):
+    if isinstance(params, SparseFit):
         if isinstance(params.posterior.features, OrbitFeatures):
             return []  # The prediction is a mean over warps, whose patches do not line up.
         maps = jax.jit(gp.SparsePosterior.patch_responses)(params.posterior, 2 * pixels - 1)

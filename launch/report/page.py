@@ -1,34 +1,31 @@
 """Gathers what page.html shows, and writes the report."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 import jax
 import jinja2
 import numpy as np
+import scipy.sparse
 from jaxtyping import Float, Int
 
-from bda_jax import TrainState
 from bda_jax.metrics import diagnostics
 from bda_jax.metrics.scores import outcomes
 from launch.data.arrays import Split
-from launch.data.splits import Dataset
-from launch.report import gp_layers, learning, pictures, plots
-from launch.runtime import devices
+from launch.data.examples import Examples
+from launch.report import gp_layers, learning, overlays, pictures, plots, uncertainty_sections
+from launch.report.run import Run, cards
 from launch.runtime.console import notice
 from launch.runtime.storage import replacing, write_json
-from launch.training.model import Model
 from launch.training.sample_watch import one_of_each, rows_by_class
-from launch.training.validation import Validation
-from launch.workdir.folder import Workdir
 
 _FEW_CLASSES = 20
 """Up to here, the confusion matrix names its classes and each class gets more pictures."""
 _MOST_PICTURED_CLASSES = 100
 _MOST_MISTAKES = 24
+_MOST_NOVEL = 4
 _MOST_CONFUSIONS = 12
-_TOP_CLASSES = 3
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("launch.report", "."),
@@ -39,30 +36,19 @@ _TEMPLATES.filters["thumbnail"] = pictures.thumbnail
 _TEMPLATES.filters["enlarged"] = pictures.enlarged
 
 
-class Run(NamedTuple):
-    """A finished run. `log_probs` are those of `data.test`, before calibration.
-
-    Where the result is `scored_by` leave-one-out, `data.test` is the training set.
-    """
-
-    model: Model
-    state: TrainState
-    data: Dataset
-    workdir: Workdir
-    result: dict[str, Any]
-    log_probs: Float[np.ndarray, "N K"]
-    validation: Validation
+def _has_generator(run: Run) -> bool:
+    return bool(run.predictor.state and run.predictor.model.algorithm.sample)
 
 
 def _gallery(run: Run) -> list[dict[str, Any]]:
     """Training images of each class, and what the generator, if any, makes when given them."""
-    num_classes, train = run.model.task.num_classes, run.data.train
+    num_classes, train = len(run.predictor.class_names), run.data.train.split
     per_class = 8 if num_classes <= _FEW_CLASSES else 3
     rows = rows_by_class(train, min(num_classes, _MOST_PICTURED_CLASSES), per_class)
     samples = Split(train.images[:0], train.labels[:0])
-    if run.model.algorithm.sample:
+    if _has_generator(run):
         sources = one_of_each(np.arange(len(rows)).repeat(per_class), train)
-        samples = run.model.sampler()(run.state, sources)
+        samples = run.predictor.model.sampler()(run.predictor.state, sources)
     return [
         {"real": train.images[row], "generated": samples.images[samples.labels == k][:per_class]}
         for k, row in enumerate(rows)
@@ -71,10 +57,10 @@ def _gallery(run: Run) -> list[dict[str, Any]]:
 
 def _learned_ranges(run: Run) -> dict[str, dict[str, float]]:
     """What the config says of its trained generator, by class name and then by title."""
-    if run.state.generator is None:
+    if not (run.predictor.state and run.predictor.state.generator):
         return {}
-    params = jax.device_get(run.state.generator.params)
-    columns = run.model.config.describe_generator(params, run.model.task)
+    params = jax.device_get(run.predictor.state.generator.params)
+    columns = run.predictor.model.config.describe_generator(params, run.predictor.record.task)
     return {
         name: {title: float(values[k]) for title, values in columns.items()}
         for k, name in enumerate(run.data.description.class_names)
@@ -82,40 +68,37 @@ def _learned_ranges(run: Run) -> dict[str, dict[str, float]]:
     }
 
 
-def _stage(log_probs: Float[np.ndarray, "N K"], labels: Int[np.ndarray, " N"]) -> dict[str, Any]:
+def _stage(log_probs: Float[np.ndarray, "N K"], examples: Examples) -> dict[str, Any]:
     """The scores and the reliability diagram, before calibration or after it."""
-    seen = outcomes(log_probs, labels)
-    return diagnostics.scores(seen) | {
+    seen = outcomes(log_probs, examples.labels)
+    return diagnostics.scores(seen, examples.groups) | {
         "ece": seen.ece,
         "ece_if_calibrated": diagnostics.ece_if_calibrated(seen),
-        "chart": plots.reliability(diagnostics.reliability(seen)),
+        "chart": plots.reliability(diagnostics.reliability(seen, examples.groups)),
     }
 
 
-def cards(
-    rows: Int[np.ndarray, " M"],
-    log_probs: Float[np.ndarray, "N K"],
-    split: Split,
-    ids: Sequence[str],
-) -> list[dict[str, Any]]:
-    """Some images, each with its likeliest classes and its own label."""
-
-    def card(row: int) -> dict[str, Any]:
-        label = int(split.labels[row])
-        likeliest = np.argsort(-log_probs[row], kind="stable")[:_TOP_CLASSES].tolist()
-        probs = {k: np.exp(log_probs[row, k]) for k in [*likeliest, label]}
-        return {"id": ids[row], "image": split.images[row], "label": label, "probs": probs}
-
-    return [card(row) for row in rows]
+def _explained(run: Run, rows: Int[np.ndarray, " M"]) -> list[dict[str, Any]]:
+    examples, log_probs = run.scored[:2]
+    labels = log_probs[rows].argmax(axis=1)
+    extras = overlays.cards(run.predictor, examples.take(rows), run.data.train, labels)
+    return [a | b for a, b in zip(cards(rows, log_probs, examples), extras, strict=True)]
 
 
-def _mistakes(log_probs: Float[np.ndarray, "N K"], data: Dataset) -> list[dict[str, Any]]:
+def _most_novel(run: Run) -> list[dict[str, Any]]:
+    if run.scored.novelty is None or not run.predictor.has_maps:
+        return []
+    return _explained(run, np.argsort(-run.scored.novelty, kind="stable")[:_MOST_NOVEL])
+
+
+def _mistakes(run: Run) -> list[dict[str, Any]]:
     """The most confident mistakes."""
-    wrong = np.flatnonzero(log_probs.argmax(axis=1) != data.test.labels)
+    examples, log_probs = run.scored[:2]
+    wrong = np.flatnonzero(log_probs.argmax(axis=1) != examples.labels)
     # By the rest's probability, which still differs where the top one has rounded to 1.
     remainder = np.logaddexp.reduce(np.sort(log_probs[wrong], axis=1)[:, :-1], axis=1)
     worst = wrong[np.argsort(remainder, kind="stable")[:_MOST_MISTAKES]]
-    return cards(worst, log_probs, data.test, data.test_ids)
+    return _explained(run, worst)
 
 
 def _commonest_confusions(counts: Int[np.ndarray, "K K"]) -> list[tuple[int, int]]:
@@ -124,55 +107,68 @@ def _commonest_confusions(counts: Int[np.ndarray, "K K"]) -> list[tuple[int, int
 
 
 def _scores(run: Run) -> dict[str, Any]:
-    labels, calibrated = run.data.test.labels, run.validation.calibrated(run.log_probs)
-    counts = diagnostics.confusion(calibrated, labels)
-    many, recalls = len(counts) > _FEW_CLASSES, list(enumerate(diagnostics.recalls(counts)))
+    examples, log_probs = run.scored[:2]
+    predicted, num_classes = log_probs.argmax(axis=1), log_probs.shape[1]
+    counts = scipy.sparse.coo_array(
+        (np.ones_like(predicted), (examples.labels, predicted)), [num_classes] * 2
+    ).toarray()
+    seen = predicted == examples.labels, examples.labels, examples.groups
+    many, recalls = (
+        num_classes > _FEW_CLASSES,
+        [*enumerate(diagnostics.recalls(*seen, num_classes))],
+    )
     if many:
         recalls.sort(key=lambda entry: entry[1].value if entry[1] else np.inf)
     return {
-        "scores": _stage(calibrated, labels),
-        "before": _stage(run.log_probs, labels) if run.validation.temperature else None,
-        "balanced_error": diagnostics.balanced_error(counts),
+        "scores": _stage(log_probs, examples),
+        "before": _stage(run.scored.raw, examples) if run.predictor.temperature else None,
+        "balanced_error": diagnostics.balanced_error(*seen),
         "recalls": recalls,
         "counts": counts,
         "confusion_chart": plots.confusion(counts) if many else None,
         "confusions": _commonest_confusions(counts),
-        "mistakes": _mistakes(calibrated, run.data),
+        "mistakes": _mistakes(run),
+        "most_novel": _most_novel(run),
     }
 
 
 def _contents(run: Run) -> dict[str, Any]:
-    params = run.state.classifier.params
-    return (_scores(run) if len(run.log_probs) else {"scores": None}) | {
+    config, fit, names = (
+        run.predictor.record.choice.config,
+        run.predictor.fit,
+        run.predictor.class_names,
+    )
+    params = fit or run.predictor.state.classifier.params
+    return (_scores(run) if len(run.scored.examples) else {"scores": None}) | {
         "name": run.workdir.path.resolve().name,
-        "settings": dataclasses.asdict(run.model.config),
+        "settings": dataclasses.asdict(config),
         "data": run.data,
-        "names": run.data.description.class_names,
-        "many": run.model.task.num_classes > _FEW_CLASSES,
+        "names": names,
+        "many": len(names) > _FEW_CLASSES,
         "result": run.result,
-        "held_out": run.model.algorithm.leave_one_out and run.model.config.held_out_name,
-        "has_generator": run.model.algorithm.sample is not None,
-        "panels": learning.panels(run.workdir.metrics_file),
+        "held_out": fit and config.held_out_name,
+        "has_generator": _has_generator(run),
+        "gallery": _gallery(run),
+        "panels": [] if fit else learning.panels(run.workdir.metrics_file),
         "colours": plots.COLOURS,
         "layers": gp_layers.describe(params),
         "ridges": gp_layers.ridge_search(params),
         "responses": gp_layers.patch_responses(
-            run.model.config, params, run.data.test, run.log_probs
+            config, params, run.scored.examples.split, run.scored.log_probs
         ),
     }
 
 
-def write(run: Run, uncertainty: dict[str, Any]) -> None:
-    """Write report.html, and any learned_ranges.json. Every process of the run must call it."""
-    gallery = _gallery(run)  # The generator runs on the devices of all processes.
-    if not devices.is_writer():
-        return
+def write(run: Run) -> None:
+    """Write report.html, and any learned_ranges.json."""
     if ranges := _learned_ranges(run):
         write_json(run.workdir.ranges_file, ranges)
-    html = _TEMPLATES.get_template("page.html").render(
-        _contents(run) | uncertainty, gallery=gallery, ranges=ranges
-    )
-    path = run.workdir.report_file
+    contents = _contents(run) | uncertainty_sections.contents(run) | {"ranges": ranges}
+    render("page.html", contents, run.workdir.report_file)
+
+
+def render(template: str, contents: dict[str, Any], path: Path) -> None:
+    html = _TEMPLATES.get_template(template).render(contents)
     with replacing(path) as file:
         # A file's name need not be valid Unicode.
         file.write(html.encode(errors="backslashreplace"))

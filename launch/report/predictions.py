@@ -5,16 +5,13 @@ import io
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from scipy.special import entr
 
-from launch.runtime.console import UserError
-from launch.runtime.storage import local_path, replacing
-from launch.training.uncertainty import Uncertainty
+from launch.inference.uncertainty import Uncertainty
 
 # The apostrophe is among them so that removing one always gives the name back. -1 is a usual label.
 _NEEDS_APOSTROPHE = re.compile(r"(?!-[0-9]+\Z)(['\t\r\n]|\s*[-+=@\uff0d\uff0b\uff1d\uff20])")
@@ -29,36 +26,23 @@ def _cell(value: Any) -> str:
     return "" if value is None else f"{value:.7g}"
 
 
-def csv_path(output: str) -> Path:
-    path = local_path(output, "--output")
-    if path.suffix.lower() != ".csv" or path.is_dir():
-        raise UserError(f"--output must be a file that ends in .csv, given {output!r}.")
-    return path
-
-
-def _write(path: Path, columns: Sequence[tuple[str, Iterable[Any]]]) -> None:
+def write_table(file: BinaryIO, columns: Mapping[str, Iterable[Any]]) -> None:
     table = io.StringIO()
     writer = csv.writer(table)
-    writer.writerow(title for title, _ in columns)
-    writer.writerows(zip(*(map(_cell, values) for _, values in columns), strict=True))
+    writer.writerow(columns)
+    writer.writerows(zip(*(map(_cell, values) for values in columns.values()), strict=True))
     text = table.getvalue()
     # Excel needs a byte order mark to show accents, and some other readers trip over one.
-    encoding = "ascii" if text.isascii() else "utf-8-sig"
-    with replacing(path) as file:
-        file.write(text.encode(encoding, errors="backslashreplace"))
+    file.write(text.encode("ascii" if text.isascii() else "utf-8-sig", "backslashreplace"))
 
 
-def write_table(path: Path, columns: Mapping[str, Iterable[Any]]) -> None:
-    _write(path, list(columns.items()))
-
-
-def write_csv(
-    path: Path,
+def prediction_columns(
     ids: Sequence[str],
     class_names: Sequence[str],
     log_probs: Float[np.ndarray, "N K"],
     uncertainty: Uncertainty | None = None,
-) -> None:
+    accepted: Bool[np.ndarray, " N"] | None = None,
+) -> dict[str, Any]:
     names, probs = np.array(class_names, object), np.exp(log_probs, dtype=np.float64)
     columns: dict[str, Any] = {
         "id": ids,
@@ -75,5 +59,7 @@ def write_csv(
             json.dumps(names[order[inside[order]]].tolist(), ensure_ascii=False)
             for order, inside in zip(np.argsort(-probs), uncertainty.label_set, strict=True)
         ]
+    if accepted is not None:
+        columns["decision"] = np.where(accepted, "accept", "review")
     # The prefix keeps a class from being a formula, or a second "label" column.
-    _write(path, [*columns.items(), *zip((f"p_{name}" for name in names), probs.T, strict=True)])
+    return columns | {f"p_{name}": column for name, column in zip(names, probs.T, strict=True)}

@@ -9,7 +9,7 @@ from typing import NoReturn
 import jax
 from absl import flags, logging
 
-from launch.runtime import compilation_cache, devices
+from launch.runtime import devices
 from launch.runtime.console import LESS_MEMORY, UserError
 
 HELP = frozenset({"-h", "-help", "--help", "--helpfull"})
@@ -53,7 +53,6 @@ def run(main: Callable[[Sequence[str]], None]) -> NoReturn:
     # Orbax logs dozens of lines for each save, and a traceback for each error that it raises.
     logging.set_verbosity(logging.FATAL)
     sys.unraisablehook = _report_unraisable
-    compilation_cache.remove_unreadable_entries()
     try:
         devices.set_up()
         main(sys.argv[1:])

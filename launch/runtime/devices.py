@@ -1,6 +1,7 @@
 """The devices of a run, and how arrays are placed on them."""
 
 import os
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -31,10 +32,20 @@ def has_accelerator() -> bool:
     return jax.default_backend() != "cpu"
 
 
-def compute_dtype(precision: str) -> DTypeLike:
-    """What networks compute in, for a config's `precision`."""
-    halved = precision == "bfloat16" or (precision == "auto" and has_accelerator())
+def compute_dtype(precision: str, platform: str) -> DTypeLike:
+    """What networks compute in, for a config's `precision` and the platform that trains them."""
+    halved = precision == "bfloat16" or (precision == "auto" and platform != "cpu")
     return jnp.bfloat16 if halved else jnp.float32
+
+
+def with_products_in(dtype: DTypeLike, function: Callable[..., Any]) -> Callable[..., Any]:
+    """By default an accelerator rounds a product's float32 operands to TF32 or bfloat16."""
+
+    def exact(*arguments: Any, **keywords: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return function(*arguments, **keywords)
+
+    return exact if dtype == jnp.float32 else function
 
 
 def is_writer() -> bool:
@@ -75,8 +86,12 @@ def resident_bytes() -> int:
     return (memory_limit() or 16 << 30) // 4
 
 
+def local_mesh() -> Mesh:
+    return Mesh(np.array(jax.local_devices()), (AXIS,))
+
+
 def _sharding(*axes: str) -> NamedSharding:
-    return NamedSharding(Mesh(np.array(jax.local_devices()), (AXIS,)), PartitionSpec(*axes))
+    return NamedSharding(local_mesh(), PartitionSpec(*axes))
 
 
 def replicate(tree: Tree) -> Tree:

@@ -27,15 +27,9 @@ def local_path(path: str | Path, role: str) -> Path:
 
 
 def cache_dir() -> Path:
-    """The folder of data sets and compiled steps, which concurrent jobs may share."""
+    """The folder of data sets, tokens and compiled steps, which concurrent jobs may share."""
     chosen = os.environ.get("BDA_JAX_CACHE") or platformdirs.user_cache_dir("bda_jax")
     return local_path(chosen, "BDA_JAX_CACHE").absolute()
-
-
-def require_not_data(output: Path, source: str) -> None:
-    data = Path(source).expanduser()
-    if output.exists() and data.exists() and output.samefile(data):
-        raise UserError(f"--output would overwrite the data in {source}. Choose another file.")
 
 
 @contextlib.contextmanager
@@ -50,15 +44,19 @@ def naming(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` atomically, once it is complete."""
+def replacing(path: Path, is_durable: bool = True) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` atomically, once it is complete.
+
+    Unless it `is_durable`, a power cut may leave it damaged.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
         with naming(path), partial.open("wb") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            if is_durable:
+                os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

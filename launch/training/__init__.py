@@ -1,1 +1,1 @@
-"""A run: the compiled model, the loop, validation and the result."""
+"""Gradient steps: the compiled model, and the loop."""

@@ -12,12 +12,12 @@ from typing import Any
 import jax
 from tqdm import tqdm
 
+from bda_jax._core.groups import shares
 from bda_jax.interfaces import Metrics
-from bda_jax.metrics import classification_scores
-from launch.data.splits import Dataset
+from bda_jax.metrics import classification_scores, fit_temperature
+from launch.data.examples import Dataset
 from launch.runtime import devices, heap, hosts, stops
 from launch.runtime.console import UserError, notice
-from launch.training import validation
 from launch.training.model import Model
 from launch.training.sample_watch import SampleWatch
 from launch.training.stepper import Stepper
@@ -28,6 +28,7 @@ from launch.workdir.logbook import Logbook
 
 _DISPATCHES_PER_POLL = 10
 """How often several processes ask each other about signals, for which the devices must wait."""
+_STEPS_PER_TRIM = 20
 
 
 def finite(figures: Mapping[str, Any], steps: range) -> dict[str, float | None]:
@@ -47,17 +48,18 @@ def train(
     config, writes = model.config, devices.is_writer()
     state, step, train_seconds = start.state, int(start.state.step), start.train_seconds
     origin, temperature = time.perf_counter() - (start.wall_seconds or 0), None
-    watch = SampleWatch(model, data.train, workdir) if model.algorithm.sample else None
+    watch = SampleWatch(model, data, workdir) if model.algorithm.sample else None
     in_flight: collections.deque[tuple[Metrics, range]] = collections.deque()
     most_in_flight = devices.dispatches_in_flight()
     polls = itertools.cycle(range(_DISPATCHES_PER_POLL if hosts.several() else 1))
+    val = data.unseen(data.val)
     shown: dict[str, str] = {}
 
     def is_due(interval: int) -> bool:
         return step % interval == 0 or step == config.steps
 
     def save(checkpoint: Checkpoint) -> None:
-        saver.save(checkpoint._replace(state=model.without_frozen(checkpoint.state)))
+        saver.save(checkpoint)
         # On a CPU the save shares the step's cores, and its copy would add to the step's memory.
         if not devices.has_accelerator():
             saver.wait()
@@ -94,9 +96,9 @@ def train(
             with contextlib.suppress(OSError):  # As in `notice`.
                 bar.update(len(steps))
 
-            if step == config.steps:
-                state = model.finish(state)
-            evaluating = is_due(config.eval_every) and model.is_ready(step)
+            if step % _STEPS_PER_TRIM == 1 and not devices.has_accelerator():
+                heap.trim()
+            evaluating = is_due(config.eval_every)
             logging = evaluating or is_due(config.log_every)
             saving = is_due(config.checkpoint_every)
             if not (logging or saving or is_told_to_stop()):
@@ -108,15 +110,15 @@ def train(
             while in_flight:
                 losses = finite(*in_flight.popleft())
             if evaluating or saving:
-                heap.forget_peak()
+                heap.trim()
             figures = {"step_seconds": seconds / (step - paused_at)} | losses
-            if evaluating and len(data.val.labels):
-                log_probs = model.log_probs(state, data.val)
-                scores = classification_scores(log_probs, data.val.labels)
+            if evaluating and len(val):
+                log_probs = model.log_probs(state, val.images)
+                scores = classification_scores(log_probs, val.labels)
                 figures |= finite({f"val_{k}": score for k, score in scores.items()}, steps)
                 shown["val_error"] = f"{scores['error']:.2%}"
-                if step == config.steps:
-                    temperature = validation.fit_temperature(model, log_probs, data.val.labels)
+                if step == config.steps and config.calibrate:
+                    temperature = fit_temperature(log_probs, val.labels, shares(val.groups))
             if evaluating and watch:
                 figures |= watch.look(state, step)
             latest = Checkpoint(state, train_seconds, time.perf_counter() - origin, temperature)
@@ -131,7 +133,7 @@ def train(
                 save(latest)
                 saved_at = step
             if evaluating or saving:
-                heap.forget_peak()
+                heap.trim()
             status = stops.status()
             paused_at, resumed = step, time.perf_counter()
 

@@ -1,7 +1,6 @@
 """Pictures of a generator's samples, and a check that it has not collapsed."""
 
 import statistics
-from pathlib import Path
 
 import numpy as np
 from jaxtyping import Int
@@ -9,23 +8,17 @@ from jaxtyping import Int
 from bda_jax import TrainState
 from bda_jax.metrics.samples import class_spreads
 from launch.data.arrays import Split
-from launch.report import pictures
+from launch.data.examples import Dataset
 from launch.runtime import devices
 from launch.runtime.console import notice
 from launch.runtime.storage import replacing
 from launch.training.model import Model
 from launch.workdir.folder import Workdir
+from launch.workdir.grids import write_grid
 
 _COLLAPSE_BELOW = 0.3
 _MOST_CLASSES = 100
 _MOST_NAMED = 10
-
-
-def write_grid(samples: Split, path: Path) -> None:
-    """A PNG with a row for each class."""
-    rows = [samples.images[samples.labels == label] for label in np.unique(samples.labels)]
-    with replacing(path) as file:
-        pictures.grid(rows, gap=2).save(file, "PNG")
 
 
 def rows_by_class(
@@ -47,7 +40,8 @@ def one_of_each(labels: Int[np.ndarray, " N"], train: Split, seed: int = 0) -> S
 class SampleWatch:
     """Draws the same noise at every evaluation, so that grids can be compared over a run."""
 
-    def __init__(self, model: Model, train: Split, workdir: Workdir) -> None:
+    def __init__(self, model: Model, data: Dataset, workdir: Workdir) -> None:
+        train, self._names = data.train.split, data.description.class_names
         num_classes = min(model.task.num_classes, _MOST_CLASSES)
         per_class = 20 if num_classes <= 20 else 10
         rows = rows_by_class(train, num_classes, per_class)
@@ -63,13 +57,14 @@ class SampleWatch:
         """
         samples = self._sample(state, self._sources)
         if devices.is_writer():
-            write_grid(samples, self._workdir.grid_file(step))
-        predicted = self._model.log_probs(state, samples).argmax(axis=1)
+            with replacing(self._workdir.grid_file(step)) as file:
+                write_grid(samples, file)
+        predicted = self._model.log_probs(state, samples.images).argmax(axis=1)
         figures = {"sample_accuracy": float(np.mean(predicted == samples.labels))}
         spreads, real = class_spreads(*samples), self._real_spreads
         if not (spreads and any(real.values())):
             return figures
-        names = self._model.data.class_names
+        names = self._names
         collapsed = [names[k] for k in real if spreads.get(k, np.inf) < _COLLAPSE_BELOW * real[k]]
         if collapsed:
             more = f" and {len(collapsed) - _MOST_NAMED} more" * (len(collapsed) > _MOST_NAMED)

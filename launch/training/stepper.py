@@ -1,10 +1,13 @@
 """A model's compiled training steps, joined to the feed of batches."""
 
+from typing import Any
+
 import jax
 import psutil
 
 from bda_jax import TrainState
 from bda_jax.interfaces import Metrics
+from launch.configs import Task
 from launch.data import feed, limits
 from launch.data.arrays import Split
 from launch.runtime import devices
@@ -21,15 +24,27 @@ def available_bytes(state_bytes: int) -> int:
     return max(free, 0) // jax.local_device_count()
 
 
+def require_memory(lowered: Any, task: Task) -> None:
+    """Compile a step, and refuse it if it will not fit, by the compiler's own count."""
+    sizes = lowered.compile().memory_analysis()
+    new_outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    needed = sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + new_outputs
+    if needed > (available := available_bytes(sizes.output_size_in_bytes)):
+        height, width, _ = task.image_shape
+        raise UserError(
+            f"On images of {height}x{width} in {task.num_classes:,} classes, a "
+            f"training step needs {limits.gigabytes(needed)} on each device, which has "
+            f"{limits.gigabytes(available)} for it. {LESS_MEMORY}"
+        )
+
+
 class Stepper:
     """`stepper(state, steps)` dispatches a range of steps, and donates `state`."""
 
     def __init__(self, model: Model, train: Split) -> None:
         self._model, self._config = model, model.config
         unlabelled = model.config.unlabelled_per_batch if model.task.num_unlabelled else 0
-        # One pass reads each image once, so a copy on the devices would only take memory.
-        make_feed = feed.streamed if model.algorithm.finish else feed.choose
-        self._batches = make_feed(train, model.config.batch_size, model.config.seed, unlabelled)
+        self._batches = feed.choose(train, model.config.batch_size, model.config.seed, unlabelled)
         self._by_count: dict[int, CompiledSteps] = {}
 
     def _compiled(self, count: int) -> CompiledSteps:
@@ -58,13 +73,4 @@ class Stepper:
             lowered = self._compiled(len(steps)).lower(*arguments)
         except ValueError as error:  # Models check their shapes when the step is traced.
             raise UserError(f"The config's model does not fit this data: {error}.") from None
-        sizes = lowered.compile().memory_analysis()
-        new_outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-        needed = sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + new_outputs
-        if needed > (available := available_bytes(sizes.output_size_in_bytes)):
-            height, width, _ = self._model.data.image_shape
-            raise UserError(
-                f"On images of {height}x{width} in {self._model.task.num_classes:,} classes, a "
-                f"training step needs {limits.gigabytes(needed)} on each device, which has "
-                f"{limits.gigabytes(available)} for it. {LESS_MEMORY}"
-            )
+        require_memory(lowered, self._model.task)

@@ -13,7 +13,7 @@ import shutil
 import tempfile
 import uuid
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -24,7 +24,6 @@ from absl.logging import get_absl_logger
 
 from bda_jax import TrainState
 from launch.runtime.console import UserError, notice
-from launch.workdir import reference
 
 DIVERGED = "Earlier checkpoints are kept. A lower learning rate, in a new workdir, may help."
 _KEPT = 2
@@ -55,7 +54,7 @@ class Checkpoint(NamedTuple):
 _SCALARS = Checkpoint._fields[1:]
 
 
-def _named_leaves(state: TrainState) -> dict[str, Any]:
+def named_leaves(state: Any) -> dict[str, Any]:
     return {
         jax.tree_util.keystr(path, simple=True, separator="-"): leaf
         for path, leaf in jax.tree.leaves_with_path(state)
@@ -70,7 +69,7 @@ def saved_steps(folder: Path) -> list[int]:
 
 def require_savable(state: TrainState) -> None:
     """Refuse before training what would fail at the first checkpoint."""
-    for name, leaf in _named_leaves(state).items():
+    for name, leaf in named_leaves(state).items():
         if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key) or leaf.size == 0:
             raise UserError(f"A checkpoint cannot hold {name}, which is {_type_of(leaf)}.")
 
@@ -168,7 +167,7 @@ def _write(folder: Path, step: int, arrays: Arrays) -> None:
             items = ocp.args.Composite(**{_ITEM: ocp.args.PyTreeSave(arrays)})
             manager.save(step, args=items, force=True)
         arrays.clear()
-        _read(folder / str(step), set(checksums))
+        read(folder / str(step), set(checksums))
     except MemoryError:
         raise
     except Exception as error:  # Orbax raises many kinds.
@@ -196,7 +195,7 @@ class Saver:
         """Return as soon as the state is copied, so that the next step may donate it."""
         self.wait()
         _orbax()  # Two threads that import at once can see each other's unfinished modules.
-        leaves = jax.device_get(_named_leaves(checkpoint.state))
+        leaves = jax.device_get(named_leaves(checkpoint.state))
         # On a CPU those are views of the device's buffers.
         arrays = {name: np.array(leaf) for name, leaf in leaves.items()}
         scalars = zip(_SCALARS, checkpoint[1:], strict=True)
@@ -226,7 +225,7 @@ class Saver:
 
 def _require_no_zeroed_block(path: Path) -> None:
     """Format 1's files are compressed, so a long run of zeros is a block that a crash has lost."""
-    files = (file for file in path.rglob("*") if file.is_file() and reference.NAME not in file.name)
+    files = (file for file in path.rglob("*") if file.is_file() and ".npz" not in file.name)
     for file in (file for file in files if file.stat().st_size):
         with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as m:
             if m.find(bytes(512)) >= 0:
@@ -234,8 +233,8 @@ def _require_no_zeroed_block(path: Path) -> None:
 
 
 @_without_orbax_logs()
-def _read(path: Path, names: set[str]) -> Arrays:
-    """Those of the named arrays that the checkpoint has, verified. The others are not read."""
+def read(path: Path, names: set[str] | None = None) -> Arrays:
+    """Those of the named arrays that a step's folder has, or else all of them, verified."""
     ocp, (handler, alone) = _orbax(), _handler_and_processes()
     has_checksums = (path / _ITEM).is_dir()
     with (
@@ -243,7 +242,7 @@ def _read(path: Path, names: set[str]) -> Arrays:
         ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer,
     ):
         stored = checkpointer.metadata(item).item_metadata.tree.keys()
-        present = (names | {_CHECKSUMS}) & stored
+        present = set(stored) if names is None else (names | {_CHECKSUMS}) & stored
         as_numpy = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in present}
         wanted = ocp.args.PyTreeRestore(dict.fromkeys(present, 0), as_numpy, partial_restore=True)
         arrays = checkpointer.restore(item, args=wanted)
@@ -260,19 +259,17 @@ def _read(path: Path, names: set[str]) -> Arrays:
     return arrays
 
 
-def restore(folder: Path, template_at: Callable[[int], TrainState]) -> Checkpoint | None:
-    """The newest readable checkpoint, with the leaves of its step's template; None if none is."""
-    steps = saved_steps(folder)
-    for step in steps:
-        path, template = folder / str(step), template_at(step)
-        expected = _named_leaves(template)
+def restore(folder: Path, template: TrainState) -> Checkpoint | None:
+    """The newest readable checkpoint, with the template's leaves; None if none is."""
+    steps, expected = saved_steps(folder), named_leaves(template)
+    for path in (folder / str(step) for step in steps):
         try:
-            arrays = _read(path, {*expected, *_SCALARS})
+            arrays = read(path, {*expected, *_SCALARS})
         except MemoryError:
             raise
         except Exception as error:  # Orbax raises many kinds.
             if saved_steps(folder)[:1] != steps[:1]:  # A live run has replaced it.
-                return restore(folder, template_at)
+                return restore(folder, template)
             notice(f"Skipping the damaged checkpoint {path}: {_briefly(error)}")
             continue
         for name, leaf in expected.items():

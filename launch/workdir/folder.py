@@ -2,28 +2,27 @@
 
 import contextlib
 import errno
-from collections.abc import Iterator
+import hashlib
+import json
+import math
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import filelock
-import jax
+from absl import flags
 
-from bda_jax import Learner, TrainState
+from launch.configs import OnePassConfig, choice
 from launch.configs.choice import Choice
-from launch.data.splits import Description
-from launch.runtime import devices
+from launch.data.examples import Description
+from launch.runtime import provenance
 from launch.runtime.console import UserError, notice
 from launch.runtime.storage import local_path, remove_partials, replacing, write_json
-from launch.training.model import Model
-from launch.workdir import checkpoints, record
+from launch.workdir import checkpoints, migrations, record, trees
 from launch.workdir.record import Record
+from launch.workdir.reference import Reference, SavedFit
 
 _LEASE_SECONDS = 30.0
-
-
-def default_path(chosen: Choice) -> Path:
-    return Path("runs") / f"{chosen.name}-{record.digest(chosen)}"
 
 
 def _acquire_lock(folder: Path) -> contextlib.AbstractContextManager[Any]:
@@ -38,13 +37,13 @@ def _acquire_lock(folder: Path) -> contextlib.AbstractContextManager[Any]:
     return lease.acquire(timeout=1.5 * _LEASE_SECONDS)
 
 
-def _is_learner(part: Any) -> bool:
-    return isinstance(part, Learner)
-
-
 class Workdir:
-    def __init__(self, path: str | Path) -> None:
-        self.path = local_path(path, "The workdir")
+    def __init__(self, path: str | Path, trust_code: bool = False) -> None:
+        self.path, self.trust_code = local_path(path, "The workdir"), trust_code
+        self.model_file = self.path / "model.npz"
+        self.sums_file = self.path / "sums.npz"
+        self.classes_file = self.path / "classes.npy"
+        self.labels_file = self.path / "labels.csv"
         self.config_file = self.path / "config.json"
         self.code_file = self.path / "config.py"
         self.metrics_file = self.path / "metrics.jsonl"
@@ -75,7 +74,8 @@ class Workdir:
             yield
 
     def _has_progress(self) -> bool:
-        return bool(checkpoints.saved_steps(self.checkpoints)) or self.result_file.exists()
+        saved = self.result_file, self.model_file, self.sums_file
+        return bool(checkpoints.saved_steps(self.checkpoints)) or any(map(Path.exists, saved))
 
     def begun(self) -> record.Parsed | None:
         """The config.json of the run that it holds, if that has saved anything."""
@@ -84,67 +84,143 @@ class Workdir:
         except (UserError, OSError):
             return None  # `admit` reports a folder that cannot be read.
 
-    def is_from_first_release(self) -> bool:
-        """Whether it holds a run that the first release began, whichever has resumed it since."""
-        return (begun := self.begun()) is not None and begun.first_format_version == 1
+    def sources(self) -> list[str]:
+        settings = record.parse(self.config_file).settings if self.config_file.exists() else {}
+        return [str(settings.get(name, "")) for name in record.SOURCES]
 
-    def read(self) -> Record:
-        return record.parse(self.config_file).record(self.code_file)
+    def owns(self, path: Path) -> bool:
+        """Whether that is one of the run's own files, or would be."""
+        own = [self.config_file, self.code_file, self.metrics_file, self.model_file, self.sums_file]
+        own += [self.classes_file, self.labels_file, self.checkpoints, *self.final_files]
+        return any(path.resolve().is_relative_to(one.resolve()) for one in own)
 
-    def write(self, run: Record, used: dict[str, Any]) -> None:
-        """`used` has the settings that are fitted to the data, as the run uses them."""
-        write_json(self.config_file, record.as_json(run, used))
+    def _code_subject(self, original_file: object) -> str:
+        """The file imports its original's neighbours, so the place is part of what is trusted."""
+        return f"{original_file}\0{hashlib.sha256(self.code_file.read_bytes()).hexdigest()}"
+
+    def read(self, parsed: record.Parsed | None = None) -> Record:
+        parsed = parsed or record.parse(self.config_file)
+        if parsed.original_file is not None and not self.trust_code:
+            subject = self._code_subject(parsed.original_file)
+            if not provenance.is_unchanged(subject, self.code_file):
+                raise UserError(
+                    f"Opening {self.path} would run {self.code_file}, which no run of yours has "
+                    "written. If you trust that code, add --trust_code, or trust_code=True."
+                )
+        return parsed.record(parsed.choice(self.code_file))
+
+    def write(self, run: Record) -> None:
+        write_json(self.config_file, content := record.as_json(run))
         if run.choice.file:
             with replacing(self.code_file) as file:
                 file.write(run.choice.file.read_bytes())
+            if run.choice.original_file is None:
+                provenance.remember(self._code_subject(content["config_file"]), self.code_file)
 
-    def load(self) -> tuple[Model, checkpoints.Checkpoint]:
-        """The run's model and newest checkpoint, without optimisers, from this folder alone."""
-        model = self.read().model()
-        initial = model.template()
-
-        def template_at(step: int) -> TrainState:
-            if not model.is_ready(step):
-                raise UserError(
-                    f"{self.path} is at step {step} of {model.config.steps}, and a fit in one pass "
-                    "predicts only when it has finished. The command that began it resumes."
-                )
-            return jax.tree.map(
-                lambda learner: (
-                    learner._replace(optimizer_state=None) if _is_learner(learner) else learner
-                ),
-                model.without_frozen(model.template_at(initial, step)),
-                is_leaf=_is_learner,
+    def _refuse(self, differences: list[str]) -> None:
+        if differences:
+            raise UserError(
+                f"{self.path} holds another run: {'; '.join(differences)}. Choose a new workdir."
             )
 
-        checkpoint = checkpoints.restore(self.checkpoints, template_at)
-        if checkpoint is None:
-            raise UserError(f"{self.path} has no checkpoint to read.")
-        return model, checkpoint._replace(
-            state=devices.replicate(model.with_frozen(checkpoint.state))
-        )
+    def require_same_settings(self, saved: record.Parsed, chosen: Choice) -> None:
+        self._refuse(record.differences(saved, self.code_file, chosen))
 
     def admit(self, chosen: Choice, data: Description) -> Record:
-        """The record of a run that starts or resumes here. One that differs is refused."""
-        new = Record(chosen, data, chosen.config.steps, jax.default_backend())
+        """The record of a run that starts or goes on here. Other settings are refused.
+
+        So are other data, unless the fit is in closed form.
+        """
+        new = Record.new(chosen, data)
         if not self.config_file.exists():
-            ours = self.checkpoints, self.metrics_file, self.result_file, self.code_file
+            ours = [self.checkpoints, self.metrics_file, self.result_file, self.code_file]
+            ours.append(self.model_file)
             if taken := [path for path in ours if path.exists() and path.absolute() != chosen.file]:
                 raise UserError(
                     f"{taken[0]} exists, but config.json does not. Choose a new workdir."
                 )
             return new
-        parsed = record.parse(self.config_file)
+        saved = record.parse(self.config_file)
         if not self._has_progress():
             return new  # Nothing was saved, perhaps not even the copy of the config file.
-        saved = parsed.record(self.code_file)
-        if differences := record.differences(saved, new):
-            raise UserError(
-                f"{self.path} holds another run: {'; '.join(differences)}. Choose a new workdir."
-            )
+        self.require_same_settings(saved, chosen)
+        if isinstance(chosen.config, OnePassConfig):
+            return new._replace(first_format_version=saved.first_format_version)
+        self._refuse(record.data_differences(saved, data))
         if saved.platform != new.platform and chosen.config.precision == "auto":
             notice(
                 f"The run moves from {saved.platform} to {new.platform}: networks compute in "
                 "bfloat16 on an accelerator and in float32 on a CPU."
             )
-        return saved._replace(choice=chosen, data=data, platform=new.platform)
+        return saved.record(chosen)._replace(data=data, platform=new.platform)
+
+    def result(self, step: int) -> dict[str, Any]:
+        """The object in result.json if the run finished at `step`, or else an empty one."""
+        try:
+            result = json.loads(self.result_file.read_bytes())
+            if not 0 < result.get("temperature", 1) < math.inf:
+                raise ValueError(f"the temperature is {result['temperature']}")
+            return result if result["step"] == step else {}
+        except FileNotFoundError:
+            return {}
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise UserError(
+                f"{self.result_file} is damaged: {error!r}. The command that trained the run "
+                "writes it again."
+            ) from None
+
+    def reference_file(self, step: int) -> Path:
+        """Beside the checkpoint's arrays, so that a run gains it without writing those again."""
+        return self.checkpoints / str(step) / "uncertainty.npz"
+
+    def read_reference(self, step: int) -> Reference | None:
+        try:
+            return migrations.reference(trees.read(self.reference_file(step)))
+        except FileNotFoundError:
+            return None
+        except UserError as error:
+            notice(f"Skipping a damaged file. {error}")
+            return None
+
+    def read_fit(self, run: Record) -> SavedFit | None:
+        """A closed-form run's model; None if it has not finished."""
+        if self.model_file.exists():
+            return trees.read(self.model_file)
+        if (steps := checkpoints.saved_steps(self.checkpoints))[:1] != [run.schedule_steps]:
+            return None
+        try:
+            arrays = checkpoints.read(self.checkpoints / str(steps[0]))
+        except Exception as error:  # Orbax raises many kinds.
+            raise UserError(f"{self.checkpoints} is damaged: {error!r:.200}.") from None
+        fitted = migrations.fitted(arrays, run.choice.config, run.task)
+        return SavedFit(run.data, fitted, self.read_reference(steps[0]))
+
+
+def resolve(name: str, overrides: dict[str, Any], folder: str | None) -> tuple[dict[str, Any], str]:
+    """The settings and the workdir of a command. A run that an earlier release began keeps its."""
+
+    def default_path(version: int) -> Path:
+        settings = migrations.former_defaults(name, overrides, version) | overrides
+        chosen = record.located(choice.choose(name, **settings))
+        return Path("runs") / f"{chosen.name}-{record.digest(chosen)}"
+
+    for version in range(1, record.FORMAT_VERSION + 1):
+        path = folder or str(default_path(version))
+        if (begun := Workdir(path).begun()) and begun.first_format_version == version:
+            # The backbone's branch may have moved since.
+            revision, is_own = begun.settings.get("backbone_revision"), "backbone" not in overrides
+            is_own |= overrides.get("backbone") == begun.settings.get("backbone")
+            pin = (
+                {"backbone_revision": revision}
+                if revision and is_own and begun.name == name
+                else {}
+            )
+            return pin | migrations.as_begun(name, overrides, begun.settings, version), path
+    return overrides, path
+
+
+def define_flags(values: flags.FlagValues, required: bool = True) -> Callable[[], Workdir]:
+    """--workdir and --trust_code. Call the result once they are parsed."""
+    folder = flags.DEFINE_string("workdir", None, "The run's folder.", values, required=required)
+    trust = flags.DEFINE_bool("trust_code", False, "Run the config.py of someone else's.", values)
+    return lambda: Workdir(str(folder.value), trust.value)

@@ -40,6 +40,21 @@ def rewind(workdir: Workdir, step: int) -> int:
     return last
 
 
+def append(workdir: Workdir, step: int, figures: Mapping[str, float | None]) -> None:
+    """A line of metrics.jsonl, whole or not at all."""
+    with naming(path := workdir.metrics_file):
+        path.touch()
+        whole = path.stat().st_size
+        try:
+            with path.open("ab") as file:
+                file.write(json.dumps({"step": step, **figures}).encode() + b"\n")
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError:
+            os.truncate(path, whole)
+            raise
+
+
 class Logbook:
     """The log of a run that goes on from `step`."""
 
@@ -48,23 +63,9 @@ class Logbook:
         self._events: Any = None
 
     def write(self, step: int, figures: Mapping[str, float | None]) -> None:
-        with naming(self._workdir.metrics_file):
-            self._append(json.dumps({"step": step, **figures}).encode() + b"\n")
+        append(self._workdir, step, figures)
         with naming(self._workdir.tensorboard):
             self._add_event(step, figures)
-
-    def _append(self, line: bytes) -> None:
-        path = self._workdir.metrics_file
-        path.touch()
-        whole = path.stat().st_size
-        try:
-            with path.open("ab") as file:
-                file.write(line)
-                file.flush()
-                os.fsync(file.fileno())
-        except OSError:
-            os.truncate(path, whole)
-            raise
 
     def _add_event(self, step: int, figures: Mapping[str, float | None]) -> None:
         # Imported late, since it loads cloud storage clients. Its usual `SummaryWriter` writes

@@ -9,15 +9,20 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from launch.configs import choice
+import jax
+
+from launch.configs import Config, RunConfig, Task, choice
 from launch.configs.choice import Choice
-from launch.data.splits import Description
+from launch.data import sources
+from launch.data.examples import Description
 from launch.runtime import devices
 from launch.runtime.console import UserError
-from launch.training.model import Model
+from launch.workdir import migrations
 
 FORMAT_VERSION = 3
+SOURCES = "data", "unlabelled"
 _INTERVALS = {"log_every", "eval_every", "checkpoint_every"}
+_PINS = {"backbone_revision", "backbone_config_sha256"}
 _LIBRARIES = ("bda-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
 
@@ -36,8 +41,26 @@ class Record(NamedTuple):
     first_format_version: int = FORMAT_VERSION
     first_steps: int | None = None
 
-    def model(self) -> Model:
-        return Model(self.choice.config, self.data, self.schedule_steps, self.first_steps)
+    @classmethod
+    def new(cls, chosen: Choice, data: Description) -> "Record":
+        """A closed-form fit's steps are its batches."""
+        config, platform = chosen.config, jax.default_backend()
+        batches = -(-sum(data.class_counts) // config.batch_size)
+        return cls(chosen, data, config.steps if isinstance(config, Config) else batches, platform)
+
+    @property
+    def task(self) -> Task:
+        """A model computes in the precision of the platform that last trained it."""
+        return Task(
+            image_shape=self.data.image_shape,
+            class_counts=self.data.class_counts,
+            schedule_steps=self.schedule_steps,
+            dtype=devices.compute_dtype(self.choice.config.precision, self.platform),
+            axis_name=devices.AXIS,
+            num_unlabelled=self.data.num_unlabelled,
+            first_steps=self.first_steps,
+            class_names=self.data.class_names,
+        )
 
     def rescheduled(self) -> "Record":
         """With schedules that end at `config.steps`, so that an extended run learns."""
@@ -60,10 +83,30 @@ class Parsed(NamedTuple):
     first_format_version: int
     first_steps: int | None
 
-    def record(self, code_file: Path) -> Record:
-        chosen = choice.restore(self.name, self.settings, code_file, self.original_file)
+    def settings_for(self, kind: type[RunConfig]) -> dict[str, Any]:
+        """Every field of `kind` as the run has it, and any saved setting that `kind` lacks."""
+        defaults = {field.name: field.default for field in dataclasses.fields(kind)}
+        return defaults | migrations.saved_settings(kind, self.settings, self.first_format_version)
+
+    def record(self, chosen: Choice) -> Record:
         began = self.first_format_version, self.first_steps
         return Record(chosen, self.data, self.schedule_steps, self.platform, *began)
+
+    def choice(self, code_file: Path) -> Choice:
+        """Runs `code_file`, if the config is a user's own."""
+        kind = choice.saved_kind(self.name, code_file, self.original_file)
+        settings = self.settings_for(kind)
+        if unknown := settings.keys() - {field.name for field in dataclasses.fields(kind)}:
+            raise UserError(f"The run has the setting {min(unknown)}, which this version lacks.")
+        if self.original_file is None:
+            return Choice(self.name, kind(**settings))
+        return Choice(self.name, kind(**settings), code_file, Path(self.original_file))
+
+
+def located(chosen: Choice) -> Choice:
+    """With its data and weights named in a way that holds from any working directory."""
+    paths: Any = {name: sources.canonical(getattr(chosen.config, name)) for name in SOURCES}
+    return chosen._replace(config=dataclasses.replace(chosen.config.pinned(), **paths))
 
 
 def with_tuples(fields: dict[str, Any]) -> Any:
@@ -91,11 +134,15 @@ def parse(path: Path, saved: Any = None) -> Parsed:
             )
         first_version = saved.get("first_format_version", saved["format_version"])
         data = {"class_names": saved["class_names"]} | saved["data"]
+        description = migrations.described(
+            with_tuples(data), saved["format_version"], first_version
+        )
+        _check(saved, description)
         return Parsed(
             saved["name"],
             with_tuples(saved["config"]),
             saved["config_file"],
-            Description(**with_tuples(data), from_first_release=first_version == 1),
+            description,
             saved["schedule_steps"],
             saved["devices"]["platform"],
             first_version,
@@ -105,16 +152,23 @@ def parse(path: Path, saved: Any = None) -> Parsed:
         raise UserError(f"{path} is damaged or not a run's: {error!r}.") from None
 
 
-def as_json(record: Record, used: dict[str, Any]) -> dict[str, Any]:
+def _check(saved: dict[str, Any], data: Description) -> None:
+    sizes = *data.image_shape, *data.class_counts, saved["schedule_steps"]
+    is_text = all(isinstance(x, str) for x in (saved["name"], *data.class_names))
+    is_whole = len(data.image_shape) == 3 and len(data.class_names) == len(data.class_counts)
+    if not (is_text and is_whole and all(type(size) is int and size >= 0 for size in sizes)):
+        raise ValueError("its names, classes or sizes are not valid")
+
+
+def as_json(record: Record) -> dict[str, Any]:
     chosen, data = record.choice, record.data._asdict()
-    del data["from_first_release"]  # `first_format_version` says so.
     return {
         "format_version": FORMAT_VERSION,
         "first_format_version": record.first_format_version,
         "name": chosen.name,
         "config_file": chosen.file and str(chosen.original_file or chosen.file),
         "config": dataclasses.asdict(chosen.config),
-        "used": used,
+        "used": chosen.config.used_values(record.task),
         "schedule_steps": record.schedule_steps,
         "first_steps": record.first_steps,
         "class_names": data.pop("class_names"),
@@ -141,7 +195,7 @@ def digest(chosen: Choice) -> str:
     """A short hash of every setting but the intervals."""
     # Leaving defaults out keeps the hash when a later version adds a field.
     defaults = {field.name: field.default for field in dataclasses.fields(chosen.config)}
-    settings = {k: v for k, v in _settings(chosen, _INTERVALS).items() if v != defaults[k]}
+    settings = {k: v for k, v in _settings(chosen, _INTERVALS | _PINS).items() if v != defaults[k]}
     identity = json.dumps([settings, chosen.code()], sort_keys=True)
     return hashlib.sha256(identity.encode()).hexdigest()[:8]
 
@@ -164,28 +218,33 @@ def _data_change(before: Description, now: Description) -> str | None:
     return None
 
 
-def differences(saved: Record, new: Record) -> list[str]:
-    """The reasons why `new` cannot resume `saved`."""
-    began, chosen = saved.choice, new.choice
+def differences(saved: Parsed, code_file: Path, chosen: Choice) -> list[str]:
+    """How `chosen` differs from the saved config, found without running that."""
     # The sources and `backbone` may move, since the images and the weights themselves are compared.
-    before, now = (
-        _settings(c, {*_INTERVALS, "steps", "data", "unlabelled", "backbone"})
-        for c in (began, chosen)
-    )
-    if before.keys() != now.keys() or (began.file is None) != (chosen.file is None):
-        return [f"the config was {began.name}, and is now {chosen.name}"]
+    free = {*_INTERVALS, *SOURCES, "steps", "backbone", "backbone_revision", "text_backbone"}
+    free |= {name for name in _PINS if not saved.settings.get(name)}
+    before = {k: v for k, v in saved.settings_for(type(chosen.config)).items() if k not in free}
+    now = _settings(chosen, free)
+    if chosen.file or saved.original_file:
+        is_same_kind = bool(chosen.file and saved.original_file)
+    else:
+        is_same_kind = choice.saved_kind(saved.name, code_file, None) is type(chosen.config)
+    if before.keys() != now.keys() or not is_same_kind:
+        return [f"the config was {saved.name}, and is now {chosen.name}"]
     found = [
         f"{name} was {before[name]!r}, and is now {now[name]!r}"
         for name in before
         if before[name] != now[name]
     ]
-    if began.code() != chosen.code():
-        found.append(f"the code of {chosen.file} differs from {began.file}")
-    if not found and (change := _data_change(saved.data, new.data)):
-        found.append(f"the images or labels differ from {began.config.data} as it was ({change})")
-    if not found and saved.data.unlabelled_fingerprint != new.data.unlabelled_fingerprint:
-        found.append(
-            f"the unlabelled images differ (there were {saved.data.num_unlabelled:,}, and are now "
-            f"{new.data.num_unlabelled:,})"
-        )
+    if chosen.file and choice.code_of(code_file) != chosen.code():
+        found.append(f"the code of {chosen.file} differs from {code_file}")
     return found
+
+
+def data_differences(saved: Parsed, now: Description) -> list[str]:
+    if change := _data_change(saved.data, now):
+        return [f"the images or labels differ from {saved.settings['data']} as it was ({change})"]
+    if saved.data.unlabelled_fingerprint != now.unlabelled_fingerprint:
+        counts = f"{saved.data.num_unlabelled:,}, and are now {now.num_unlabelled:,}"
+        return [f"the unlabelled images differ (there were {counts})"]
+    return []

@@ -1,19 +1,28 @@
-"""What a finished run has learned from held-out images, as a file in its last checkpoint's folder.
+"""What a finished run keeps of its held-out images, and a closed-form model."""
 
-It is a file of its own, and not among the checkpoint's arrays, so that a run from an earlier
-release can gain it without its weights being written again.
-"""
-
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int, UInt64
+from jaxtyping import Bool, Float, Int, UInt64
 
-from launch.runtime.console import notice
-from launch.runtime.storage import remove_partials, replacing
+from bda_jax.gp.link import ClassLink
+from bda_jax.heads import Fit
+from launch.data.examples import Dataset, Description
 
-NAME = "uncertainty.npz"
+
+class HeldOutImages(NamedTuple):
+    """Each was predicted by a model that never saw its group.
+
+    Attributes:
+        nll: -log p(y | x).
+        confidence: The top probability, or 0 if the image is novel.
+    """
+
+    nll: Float[np.ndarray, " M"]
+    is_correct: Bool[np.ndarray, " M"]
+    confidence: Float[np.ndarray, " M"] | None
+    labels: Int[np.ndarray, " M"] | None
+    groups: Int[np.ndarray, " M"]
 
 
 class Reference(NamedTuple):
@@ -21,35 +30,41 @@ class Reference(NamedTuple):
 
     Attributes:
         logit_scale: The factor from the latent function to the logits.
-        held_out_nll: Held-out images' -log p(y | x), which give label sets of any coverage.
-        digests: A hash of each training, validation and test image.
-        features: With `labels`, the training examples of the GP on the model's features.
+        digests: With `labels` and `groups`, those of each training, validation and test image.
+        feature_gp: For a model that is no GP, one on its features, whose variance is its novelty.
+        link: What follows the temperature, for a model of gradient steps.
     """
 
     novelty_threshold: float | None = None
     logit_scale: float = 1.0
-    held_out_nll: Float[np.ndarray, " M"] = np.zeros(0)
+    held_out: HeldOutImages = HeldOutImages(
+        np.zeros(0), np.zeros(0, bool), np.zeros(0), None, np.zeros(0, int)
+    )
     digests: UInt64[np.ndarray, " N"] = np.zeros(0, np.uint64)
-    features: Float[np.ndarray, "L D"] | None = None
-    labels: Int[np.ndarray, " L"] | None = None
+    labels: Int[np.ndarray, " N"] | None = None
+    groups: Int[np.ndarray, " N"] | None = None
+    feature_gp: Fit | None = None
+    link: ClassLink | None = None
+
+    def knowing(self, data: Dataset) -> "Reference":
+        known: Any = {
+            name: np.concatenate([getattr(part, name) for part in data[:3]])
+            for name in ("digests", "labels", "groups")
+        }
+        return self._replace(**known)
 
 
-def write(checkpoints: Path, step: int, reference: Reference) -> None:
-    path = checkpoints / str(step) / NAME
-    arrays: Any = {name: value for name, value in reference._asdict().items() if value is not None}
-    remove_partials(path)
-    with replacing(path) as file:
-        np.savez(file, **arrays)
+class Fitted(NamedTuple):
+    """A closed-form fit, with the times that a `Checkpoint` has."""
+
+    fit: Fit
+    train_seconds: float
+    wall_seconds: float | None
 
 
-def read(checkpoints: Path, step: int) -> Reference | None:
-    """None if the step has none that can be read. The zip format has its own checksums."""
-    path = checkpoints / str(step) / NAME
-    try:
-        with path.open("rb") as file, np.load(file) as arrays:
-            return Reference(**{name: array[()] for name, array in arrays.items()})
-    except FileNotFoundError:
-        return None
-    except Exception as error:  # zipfile and NumPy raise many kinds.
-        notice(f"Skipping the damaged file {path}: {error!r:.200}")
-        return None
+class SavedFit(NamedTuple):
+    """model.npz. It has all that depends on the data, so one rename replaces the model whole."""
+
+    description: Description
+    fitted: Fitted
+    reference: Reference | None

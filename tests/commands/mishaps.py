@@ -10,8 +10,8 @@ import sys
 
 import jax
 
+from launch.runs import run
 from launch.runtime.console import UserError
-from launch.training import run
 from launch.workdir.folder import Workdir
 from tests.commands import on_loopback, running
 
@@ -21,7 +21,7 @@ real_train = run.train
 def attempt(name, chosen, workdir, **changes):
     try:
         config = dataclasses.replace(chosen.config, **changes)
-        ending = real_train(chosen._replace(config=config), workdir)
+        ending = real_train(chosen._replace(config=config), workdir)[1]
     except (UserError, OSError, SystemExit) as error:
         ending = str(error)
     print("Mishap:", json.dumps([name, ending]), file=sys.stderr)

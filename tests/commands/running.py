@@ -16,8 +16,9 @@ import numpy as np
 
 from launch import export, predictor
 from launch import train as train_command
+from launch.configs import choice
+from launch.data import further, in_memory
 from launch.training.stepper import Stepper
-from launch.workdir.folder import Workdir
 
 ROOT = Path(__file__).parents[2]
 TINY = Path(__file__).with_name("tiny_config.py")
@@ -25,7 +26,8 @@ QUICK = {"steps": 6, "batch_size": 10, "log_every": 2, "eval_every": 3, "checkpo
 
 
 def flags(config, data, workdir, **settings):
-    settings = QUICK | {"data": data} | settings
+    fields = vars(choice.choose(str(config)).config)
+    settings = {k: v for k, v in QUICK.items() if k in fields} | {"data": data} | settings
     overrides = [f"--config.{name}={value}" for name, value in settings.items()]
     return [f"--config={config}", f"--workdir={workdir}", *overrides]
 
@@ -101,6 +103,10 @@ def before_each_dispatch(action):
         yield
 
 
+def prepare_like(images, like):
+    return further.prepared_like(in_memory.gathered(images), like, "The images")
+
+
 def without_times(figures):
     return {name: value for name, value in figures.items() if not name.endswith("_seconds")}
 
@@ -110,13 +116,13 @@ def logged(workdir):
 
 
 def saved_state(workdir):
-    return jax.device_get(Workdir(workdir).load()[1].state)
+    return jax.device_get(predictor.load(workdir).learned.state)
 
 
 def assert_exports(workdir):
     """The exported file gives the predictor's probabilities, at any batch size."""
-    classifier = predictor.load(workdir)
+    classifier = predictor.load(workdir, trust_code=True)
     images = np.uint8(np.random.RandomState(0).randint(256, size=(11, *classifier.image_shape)))
-    export.main([f"--workdir={workdir}", "--output=exported"])
+    export.main([f"--workdir={workdir}", "--output=exported", "--trust_code"])
     exported = jax.export.deserialize(bytearray(Path("exported").read_bytes()))
     np.testing.assert_allclose(exported.call(images), classifier(images), atol=1e-3)

@@ -29,7 +29,7 @@ def save(folder, *steps, **values):
 
 
 def restored_step(folder):
-    found = checkpoints.restore(folder, lambda _: checkpoint(0).state)
+    found = checkpoints.restore(folder, checkpoint(0).state)
     jax.tree.map(np.testing.assert_array_equal, found, checkpoint(int(found.state.step)))
     return int(found.state.step)
 
@@ -87,13 +87,13 @@ def test_a_killed_save_is_cleared_by_the_next(tmp_path):
 
 
 def test_a_reader_follows_a_run_that_rotates_its_checkpoints(tmp_path, monkeypatch, capsys):
-    def rotate_and_read(*arguments, usual=checkpoints._read):
+    def rotate_and_read(*arguments, usual=checkpoints.read):
         monkeypatch.undo()
         save(tmp_path, 3, 4)
         return usual(*arguments)
 
     save(tmp_path, 1, 2)
-    monkeypatch.setattr(checkpoints, "_read", rotate_and_read)
+    monkeypatch.setattr(checkpoints, "read", rotate_and_read)
     assert restored_step(tmp_path) == 4
     assert "damaged" not in capsys.readouterr().err
 
@@ -111,7 +111,7 @@ def test_saving_returns_before_the_write_and_lets_the_state_be_donated(tmp_path,
         jax.jit(jnp.negative, donate_argnums=0)(weights).block_until_ready()
         assert weights.is_deleted() and names(tmp_path) == []
         donated.set()
-    found = checkpoints.restore(tmp_path, lambda _: state)
+    found = checkpoints.restore(tmp_path, state)
     np.testing.assert_array_equal(found.state.classifier.params, np.arange(1000))
     assert found[1:] == (1.0, 2.0, 0.5)
 
@@ -128,7 +128,7 @@ def test_values_that_are_not_finite_are_not_saved(tmp_path, weight, best_loss, m
 
 def test_an_optimisers_best_loss_may_be_infinite(tmp_path):
     save(tmp_path, 1, best_loss=np.inf)
-    found = checkpoints.restore(tmp_path, lambda _: checkpoint(0).state)
+    found = checkpoints.restore(tmp_path, checkpoint(0).state)
     assert found.state.classifier.optimizer_state == [np.inf]
 
 

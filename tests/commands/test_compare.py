@@ -7,8 +7,8 @@ import pytest
 
 from launch import compare
 from launch.experiments import comparison
+from launch.runs import run as training
 from launch.runtime.console import UserError
-from launch.training import run as training
 from tests.commands import running
 
 

@@ -7,10 +7,12 @@ import pytest
 from bda_jax import algorithms, nets, warps
 from launch import configs, train
 from launch.configs import choice, presets
+from launch.configs.choice import Choice
 from launch.data import feed, splits
 from launch.runtime.console import UserError
 from launch.training.model import Model
-from launch.workdir.folder import default_path
+from launch.workdir import folder
+from launch.workdir.record import Record
 from tests import tiny
 from tests.commands import running
 
@@ -26,6 +28,9 @@ GREY = dataclasses.replace(TASK, image_shape=(8, 8, 1))
 
 @pytest.mark.parametrize("name", presets.NAMES)
 def test_every_name_builds_its_algorithm(name):
+    if name.endswith("tick_grid"):
+        assert configs.named(name).used_values(TASK)["num_inducing"] > 0
+        return
     algorithm = configs.named(name).make_algorithm(TASK)
     assert (algorithm.sample is not None) == ("gmcem" in name or "acgan" in name)
 
@@ -202,7 +207,7 @@ def test_a_mistake_is_named(arguments, message, tmp_path, monkeypatch):
 def test_a_config_files_missing_neighbour_is_named(tmp_path):
     (tmp_path / "config.py").write_text("import my_networks")
     with pytest.raises(UserError, match=r"imports my_networks, which is neither .* in gone\."):
-        choice.restore("mine", {}, tmp_path / "config.py", "gone/mine.py")
+        choice.saved_kind("mine", tmp_path / "config.py", "gone/mine.py")
 
 
 def test_a_mistake_ends_without_a_traceback():
@@ -220,7 +225,7 @@ def test_help_lists_configs_and_fields(capsys):
 
 def test_the_default_workdir_follows_the_settings_but_not_the_intervals():
     def path(**overrides):
-        return default_path(choice.choose("small_gmcem", **overrides))
+        return folder.Path(folder.resolve("small_gmcem", overrides, None)[1])
 
     assert path() == path(log_every=7, eval_every=7, checkpoint_every=7)
     assert len({path(), path(seed=1), path(steps=5), path(ramp=0.1)}) == 4
@@ -233,8 +238,11 @@ def test_a_dispatch_of_gp_steps_lowers_for_accelerators(depth, stripes):
         "mnist_tick", data=str(stripes), depth=depth, num_inducing=8, patch_size=(3,)
     )
     data = splits.load(config)
-    model, batches = Model(config, data.description, 10), feed.choose(data.train, 32, 0)
-    inputs = model.init(data.train), batches.shared, batches.inputs(range(10))
+    model, batches = (
+        Model(config, Record.new(Choice("", config), data.description).task),
+        feed.choose(data.train.split, 32, 0),
+    )
+    inputs = model.init(data.train.split), batches.shared, batches.inputs(range(10))
     traced = jax.jit(model.compile_steps(batches, 10)).trace(*inputs)
     for platform in "cuda", "tpu":
         text = traced.lower(lowering_platforms=(platform,)).as_text()
@@ -268,6 +276,9 @@ def test_warps_are_as_harsh_as_the_run_is_repetitive(passes, deformed, mixed, pe
     given = {}
     monkeypatch.setattr(warps, "warp_generator", lambda *_, **options: given.update(options))
     monkeypatch.setattr(algorithms, "gmcem", lambda *_, **options: given.update(options))
+    monkeypatch.setattr(
+        configs.base, "with_mixing", lambda _, share: given.update(mixed_share=share)
+    )
     task = dataclasses.replace(TASK, class_counts=(64, 64), schedule_steps=round(2 * passes))
     config = configs.named("small_gmcem_tick", generator="warp", mixed_share=0.5)
     config.make_algorithm(task)

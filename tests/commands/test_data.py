@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from launch import configs
-from launch.data import feed, limits, splits
+from launch.data import feed, further, limits, splits
 from launch.runtime.console import UserError
 from tests import tiny
 
@@ -89,7 +89,7 @@ def test_other_data_keeps_the_meaning_of_its_labels(saved):
     names = ["cat", "dog", "fox", "owl"]
     like = load(saved(**both("y", lambda y: np.array([0, 2, 3])[y]), class_names=names)).description
     for labels, extra in (2, {}), ("fox", {}), (0, {"class_names": ["fox"]}):
-        other = splits.load_like(str(saved(y_test=np.full(21, labels), **extra)), "test", like)
+        other = further.labelled(str(saved(y_test=np.full(21, labels), **extra)), "test", like)
         assert {like.class_names[label] for label in other.labels} == {"fox"}
 
 
@@ -212,13 +212,13 @@ def test_a_missing_test_split_is_held_out(saved, capsys):
     assert [len(split.labels) for split in data[:3]] == [44, 4, 12]
     assert len(set.union(*map(identities, data[:3]))) == 60
     assert "12 training images are held out" in capsys.readouterr().err
-    rows = [int(row) for row in data.test_ids]
+    rows = [int(row) for row in data.test.ids.tolist()]
     np.testing.assert_array_equal(data.test.images[..., 0], CLEAN["x_train"][rows])
 
 
 def test_the_held_out_test_split_does_not_shrink_for_train_size(saved):
     path = saved(x_test=None, y_test=None)
-    assert load(path, train_size=48).test_ids == load(path, train_size=9).test_ids
+    assert load(path, train_size=48).test.ids.tolist() == load(path, train_size=9).test.ids.tolist()
     with pytest.raises(UserError, match="train_size is 55, but there are only 48"):
         load(path, train_size=55)
 

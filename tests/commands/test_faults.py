@@ -3,14 +3,13 @@
 import json
 import shutil
 import signal
-import warnings
 
 import jax
 import numpy as np
 import pytest
 from jax.experimental.compilation_cache import compilation_cache as jax_cache
 
-from launch.runtime import compilation_cache, devices, storage
+from launch.runtime import devices, storage
 from launch.runtime.console import UserError
 from launch.training import loop
 from launch.training.model import Model
@@ -59,7 +58,7 @@ def test_an_extension_removes_the_old_final_files_and_a_killed_one_its_traces(
 ):
     def die(model, stepper, data, start, workdir):
         assert not any(path.exists() for path in copy.final_files)
-        logbook.Logbook(workdir, 6)._append(b'{"step": 8}\n')
+        logbook.append(workdir, 8, {})
         for name in "samples/step_000009.png", ".result.json.0.partial":
             (copy.path / name).touch()
         raise InterruptedError
@@ -134,9 +133,7 @@ def test_a_loss_that_is_infinite_in_one_unlogged_step_stops_the_run(
 
 
 @pytest.mark.parametrize("room", [0, 200])
-def test_a_torn_entry_of_the_compilation_cache_is_compiled_and_written_again(
-    tmp_path, capsys, room
-):
+def test_a_torn_entry_of_the_compilation_cache_costs_only_a_compilation(tmp_path, room):
     def compile_and_run():
         assert jax.jit(lambda x: 3 * x + room)(np.float32(2)) == 6 + room
 
@@ -144,17 +141,12 @@ def test_a_torn_entry_of_the_compilation_cache_is_compiled_and_written_again(
     try:
         jax_cache.reset_cache()
         jax_cache.set_cache_dir(str(tmp_path))
-        with warnings.catch_warnings():
-            warnings.simplefilter("always")
-            compilation_cache.remove_unreadable_entries()
-            with running.files_limited_to(room):
-                compile_and_run()
-            (entry,) = tmp_path.glob("*lambda*")
-            assert entry.stat().st_size == room
+        with pytest.warns(UserWarning, match="writing"), running.files_limited_to(room):
+            compile_and_run()
+        (entry,) = tmp_path.glob("*lambda*")
+        assert entry.stat().st_size == room
+        with pytest.warns(UserWarning, match="reading"):
             compile_and_run()
     finally:
         jax_cache.reset_cache()
         jax_cache.set_cache_dir(usual)
-    assert entry.stat().st_size > 200
-    said = capsys.readouterr().err
-    assert "fault in writing" in said and "fault in reading" in said

@@ -8,7 +8,8 @@ import pytest
 import scipy.io
 import tifffile
 
-from launch.data import decoding, splits
+from launch.data import decoding, further, sources
+from launch.data.preparation import Survey
 from launch.runtime.console import UserError
 from tests.commands.test_data import load
 from tests.commands.test_image_files import (
@@ -73,16 +74,15 @@ def test_slices_are_no_bands_and_the_unused_ones_are_named(tmp_path, capsys):
     assert "00.tif, have more frames than the one used" in capsys.readouterr().err
 
 
-def test_compressed_tiffs_without_their_codecs_are_left_to_pillow(tmp_path, monkeypatch, capsys):
-    images, lzw = bands(4, "u1"), {"compression": "lzw"}
-    write_tiffs(tmp_path / "four", images, photometric="rgb", extrasamples=[0], **lzw)
-    write_tiffs(tmp_path / "two", bands(2, "f8"), **CONTIGUOUS, **lzw)
+def test_compressed_tiffs_without_their_codecs_name_the_extra(tmp_path, monkeypatch):
+    images = bands(4, "u1")
+    write_tiffs(tmp_path, images, photometric="rgb", extrasamples=[0], compression="lzw")
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     monkeypatch.setattr(tifffile.TiffPageSeries, "asarray", lambda _: int("no codec"))
-    assert_same(load(tmp_path / "four"), as_arrays(tmp_path, images[..., :3]))
-    assert "4 uint8 bands is read as a photograph" in capsys.readouterr().err
-    with pytest.raises(UserError, match=r"is a compressed TIFF.*\.\[formats\]"):
-        load(tmp_path / "two")
+    with pytest.raises(UserError, match=r"is a compressed TIFF.*bda-jax\[formats\]"):
+        load(tmp_path)
+    released = sources.read(str(tmp_path), as_released=True).splits["train"].images
+    np.testing.assert_array_equal(Survey(released, "").like((16, 14, 3), (0, 255)), images[..., :3])
 
 
 def test_mixed_bands_are_refused(tmp_path):
@@ -91,9 +91,10 @@ def test_mixed_bands_are_refused(tmp_path):
         load(tmp_path)
 
 
-def test_a_volume_is_said_to_be_read_as_channels(tmp_path, capsys):
-    as_arrays(tmp_path, bands(14, "u1"))
-    assert "[18, 16, 14, 14] is read as 14 channels" in capsys.readouterr().err
+@pytest.mark.parametrize("shape", [(14, 14, 14), (6, 16, 16), (8, 8, 8, 1)])
+def test_volumes_are_refused(tmp_path, shape):
+    with pytest.raises(UserError, match=r"is of volumes.*Only 2-D images"):
+        as_arrays(tmp_path, np.zeros((18, *shape), np.uint8))
 
 
 def test_every_damaged_image_of_every_split_is_named(tmp_path):
@@ -125,18 +126,18 @@ def test_heic_without_its_reader_names_the_extra(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(decoding, "_formats", lambda: others)
     like = load(tmp_path).description
     said = capsys.readouterr().err
-    assert f'{photo}. Reading it needs this package\'s "formats" extra' in said
+    assert f'{photo}. Reading it needs the "formats" extra' in said
     assert f"no class is made of {photo.parent}," in said
     for source in photo, photo.parent:
-        with pytest.raises(UserError, match=r"1.heic.*\.\[formats\]"):
-            splits.load_unlabelled(str(source), like)
+        with pytest.raises(UserError, match=r"1.heic.*bda-jax\[formats\]"):
+            further.unlabelled(str(source), like)
 
 
 def test_parquet_without_its_reader_names_the_extra(tmp_path, monkeypatch):
     (tmp_path / "train.parquet").touch()
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     for source in tmp_path, tmp_path / "train.parquet":
-        with pytest.raises(UserError, match=r"train.parquet is a Parquet file.*\.\[formats\]"):
+        with pytest.raises(UserError, match=r"train.parquet is a Parquet file.*bda-jax\[formats\]"):
             load(source)
 
 
@@ -147,7 +148,9 @@ def test_parquet_without_its_reader_names_the_extra(tmp_path, monkeypatch):
         ("data_batch_1", "a pickle"),
         ("data.h5", "an HDF5 file"),
         ("cifar.tar.gz", "an archive"),
-        ("scan.dcm", "in no format"),
+        ("train-0000.tar", "a WebDataset shard"),
+        ("data_batch_1.bin", "a binary batch of CIFAR"),
+        ("brain.nii.gz", "a volume"),
     ],
 )
 def test_other_formats_are_refused_with_the_accepted_forms(tmp_path, name, cause):
@@ -157,5 +160,5 @@ def test_other_formats_are_refused_with_the_accepted_forms(tmp_path, name, cause
         (tmp_path / name).write_bytes(pickle.dumps({"data": GREY}))
     with pytest.raises(UserError, match=f"{name} is {cause}.*folder for each class.*npz"):
         load(tmp_path / name)
-    with pytest.raises(UserError, match=f"{name}.*\n.*folder for each class.*npz"):
+    with pytest.raises(UserError, match=f"{name} is {cause}.*\n.*folder for each class.*npz"):
         load(tmp_path)

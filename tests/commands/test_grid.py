@@ -1,12 +1,14 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from launch import configs, predict, predictor
 from launch.estimator import ImageClassifier
+from launch.runtime import stops
 from launch.runtime.console import UserError
 from tests import tiny
 from tests.commands import running
@@ -14,7 +16,9 @@ from tests.commands import running
 SETTINGS = {"num_inducing": 4, "grid_size": 2, "batch_size": 20, "ridge": 0.1, "num_ridges": 2}
 
 
-def test_a_stopped_fit_resumes_on_other_devices_to_the_same_result(stripes, tmp_path, request):
+def test_a_stopped_fit_resumes_on_other_devices_to_the_same_result(
+    stripes, tmp_path, request, capsys
+):
     def train(name):
         return running.train("small_tick_grid", stripes, tmp_path / name, **SETTINGS)
 
@@ -23,10 +27,11 @@ def test_a_stopped_fit_resumes_on_other_devices_to_the_same_result(stripes, tmp_
     report = (tmp_path / "whole" / "report.html").read_text()
     assert report.count("Its patch responses") == 3 and "Leave-one-out NLPD" in report
 
-    with (
-        running.before_each_dispatch(lambda steps: os.kill(os.getpid(), signal.SIGTERM)),
-        pytest.raises(SystemExit),
-    ):
+    def stop(usual=stops.status):
+        os.kill(os.getpid(), signal.SIGTERM)
+        return usual()
+
+    with mock.patch.object(stops, "status", stop), pytest.raises(SystemExit):
         train("stopped")
     with pytest.raises(UserError, match="finish"):
         predict.main(
@@ -34,6 +39,7 @@ def test_a_stopped_fit_resumes_on_other_devices_to_the_same_result(stripes, tmp_
         )
     request.getfixturevalue("eight_devices")
     resumed = train("stopped")
+    assert "Resuming from step 1" in capsys.readouterr().err
     for key in "nlpd", "neg_log_evidence":
         np.testing.assert_allclose(resumed[key], whole[key], rtol=1e-2)
 
@@ -71,7 +77,7 @@ def test_misleading_labels_are_named_and_a_fit_runs_in_any_thread(tmp_path, caps
     with ThreadPoolExecutor(1) as thread:
         thread.submit(model.fit, images, labels).result()
     warnings = capsys.readouterr().err
-    assert "6 training images are exact copies" in warnings and 'the text "-1"' in warnings
-    assert "such as '-1', have one training image" in warnings
+    assert "6 images are copies" in warnings
+    assert "such as '-1', have one image" in warnings
     new, truth = tiny.stripes(30, seed=1)
     assert model.score(new, truth.astype(str)) > 0.8

@@ -10,11 +10,12 @@ import pillow_heif
 import pytest
 from PIL import Image, ImageFile
 
-from launch.data import limits, splits
+from launch.data import further, limits
 from launch.predictor import Predictor
 from launch.runtime.console import UserError
 from tests import tiny
 from tests.commands import running
+from tests.commands.running import prepare_like
 from tests.commands.test_data import idx_bytes, load, write_idx
 
 pillow_heif.register_heif_opener()  # To write such files.
@@ -120,7 +121,7 @@ def test_each_form_alone_or_mixed_gives_the_clean_data(tmp_path, images, form, e
         (save if row % every else form)(tmp_path / "images" / name, image)
     data = load(tmp_path / "images")
     assert_same(data, as_arrays(tmp_path, images))
-    prepared = splits.load_unlabelled(str(tmp_path / "images"), data.description)[1]
+    prepared = further.unlabelled(str(tmp_path / "images"), data.description)[1]
     np.testing.assert_array_equal(prepared, images.reshape(prepared.shape))
 
 
@@ -142,7 +143,7 @@ def test_mixed_sizes_take_the_median_or_the_setting(tmp_path, capsys):
     save(tmp_path / FILES[1], np.full((2, 2), 77, np.uint8))
     like = load(tmp_path).description
     assert "3 sizes, 2x2 to 40x90, are resized to 8x6" in capsys.readouterr().err
-    images = splits.load_unlabelled(str(tmp_path), like)[1][..., 0]
+    images = further.unlabelled(str(tmp_path), like)[1][..., 0]
     assert (images[:2] == 77).all()
     np.testing.assert_array_equal(images[2:], GREY[2:])
     assert load(tmp_path, max_image_size=4).description.image_shape == (4, 3, 1)
@@ -152,10 +153,10 @@ def test_mixed_sizes_take_the_median_or_the_setting(tmp_path, capsys):
 def test_files_and_arrays_are_scaled_down_alike(tmp_path):
     data = load(write(tmp_path / "images", COLOUR), max_image_size=4)
     assert_same(data, as_arrays(tmp_path, COLOUR, max_image_size=4))
-    from_files = splits.load_unlabelled(str(tmp_path / "images"), data.description)[1]
-    np.testing.assert_array_equal(splits.prepare_like(COLOUR / 255, data.description), from_files)
+    from_files = further.unlabelled(str(tmp_path / "images"), data.description)[1]
+    np.testing.assert_array_equal(prepare_like(COLOUR / 255, data.description), from_files)
     np.testing.assert_array_equal(
-        from_files[[FILES.index(name) for name in data.test_ids]], data.test.images
+        from_files[[FILES.index(name) for name in data.test.ids.tolist()]], data.test.images
     )
 
 
@@ -163,7 +164,7 @@ def test_transparency_is_white_whatever_lies_under_it(tmp_path, capsys):
     like = load(write(tmp_path)).description
     ink = np.zeros((8, 6, 4), np.uint8)
     ink[..., 3] = GREY[0]
-    images = splits.load_unlabelled(str(save(tmp_path / "ink.png", ink)), like)[1]
+    images = further.unlabelled(str(save(tmp_path / "ink.png", ink)), like)[1]
     np.testing.assert_array_equal(images[0, ..., 0], 255 - GREY[0])
     assert "ink.png, have transparent pixels" in capsys.readouterr().err
 
@@ -178,40 +179,40 @@ def test_deep_images_share_the_training_range(tmp_path):
     assert (data.test.images == 255).all()
 
     faint = save(tmp_path / "faint.png", 1030 + 3 * (GREY[0] % 2).astype(np.uint16))
-    images = splits.load_unlabelled(str(faint), data.description)[1]
+    images = further.unlabelled(str(faint), data.description)[1]
     np.testing.assert_array_equal(images[0, ..., 0], 10 + GREY[0] % 2)
     with pytest.raises(UserError, match=r"eight.png has 8 bits.*1000 to 1765"):
-        splits.load_unlabelled(str(save(tmp_path / "eight.png", GREY[0])), data.description)
+        further.unlabelled(str(save(tmp_path / "eight.png", GREY[0])), data.description)
 
 
 def test_further_images_take_the_training_form(tmp_path, capsys):
     grey, colour = (as_arrays(tmp_path, images).description for images in (GREY, COLOUR))
     sixteen = save(tmp_path / "deep.png", GREY[0].astype(np.uint16) * 257 + 1)
-    np.testing.assert_array_equal(splits.load_unlabelled(str(sixteen), grey)[1][0, ..., 0], GREY[0])
-    np.testing.assert_array_equal(splits.prepare_like(GREY, colour), np.stack([GREY] * 3, axis=-1))
+    np.testing.assert_array_equal(further.unlabelled(str(sixteen), grey)[1][0, ..., 0], GREY[0])
+    np.testing.assert_array_equal(prepare_like(GREY, colour), np.stack([GREY] * 3, axis=-1))
     luma = COLOUR @ [0.299, 0.587, 0.114]
-    assert np.abs(splits.prepare_like(COLOUR, grey)[..., 0] - luma).max() < 0.51
+    assert np.abs(prepare_like(COLOUR, grey)[..., 0] - luma).max() < 0.51
     assert "colour images are made grey" in capsys.readouterr().err
     floats = as_arrays(tmp_path, GREY / 255).description
-    assert (splits.prepare_like(np.full((1, 20, 20), 0.02), floats) == 5).all()
+    assert (prepare_like(np.full((1, 20, 20), 0.02), floats) == 5).all()
     with pytest.raises(UserError, match="looks like one image"):
-        splits.prepare_like(COLOUR[0], colour)
+        prepare_like(COLOUR[0], colour)
 
 
 def test_a_list_of_arrays_and_pil_images_of_any_sizes(tmp_path):
     like = as_arrays(tmp_path, COLOUR).description
-    large, dark = COLOUR[1].repeat(2, axis=0), np.full((3, 9, 3), 1.0)
+    large, dark = COLOUR[1].repeat(2, axis=0), np.full((3, 9, 3), 1 / 255)
     with Image.open(turned(".png")(tmp_path / "photo", COLOUR[2])) as photo:
         palette = Image.fromarray(large).quantize()
-        prepared = splits.prepare_like(
+        prepared = prepare_like(
             [COLOUR[0], large, photo, palette, GREY[3], COLOUR[4].astype(float), dark], like
         )
-    resized = splits.prepare_like(large[None], like)[0]
+    resized = prepare_like(large[None], like)[0]
     grey, ones = np.dstack([GREY[3]] * 3), np.ones_like(resized)
     expected = [COLOUR[0], resized, COLOUR[2], resized, grey, COLOUR[4], ones]
     np.testing.assert_array_equal(prepared, expected)
-    with pytest.raises(UserError, match="expected images"):
-        splits.prepare_like([], like)
+    with pytest.raises(UserError, match="at least one image"):
+        prepare_like([], like)
     prepared = Predictor(None, like, None).prepare([COLOUR[0], large])
     np.testing.assert_array_equal(prepared, [COLOUR[0], resized])
 
@@ -249,7 +250,7 @@ def test_split_folders(tmp_path, names, pattern):
     for first, split in enumerate(data[:3]):
         np.testing.assert_array_equal(split.images[..., 0], GREY[first::3])
         np.testing.assert_array_equal(split.labels, LABELS[first::3])
-    assert data.test_ids == files[2::3]
+    assert data.test.ids.tolist() == files[2::3]
 
 
 @pytest.mark.parametrize("classes", [("bus", "car", "train"), ("2", "10", "11")])
@@ -355,7 +356,7 @@ def test_unlabelled_sources_keep_their_order(tmp_path):
         **dict.fromkeys(["scans-idx3-ubyte", "idx"], numbered),
     }
     for source, (ids, images) in expected.items():
-        found = splits.load_unlabelled(str(tmp_path / source), like)
+        found = further.unlabelled(str(tmp_path / source), like)
         assert found[0] == ids
         np.testing.assert_array_equal(found[1], images[..., None])
 
@@ -367,4 +368,7 @@ def test_an_unbalanced_folder_smaller_than_a_batch_is_learned(tmp_path):
     write(tmp_path / "data", images[7:], [f"test/{labels[row]}/{row}.png" for row in range(7, 18)])
     assert load(tmp_path / "data").description.class_counts == (6, 2, 1)
     result = running.train("small_plain", tmp_path / "data", tmp_path / "run", steps=40)
-    assert (result["num_examples"], result["error"]) == (11, 0)
+    assert (result["num_examples"], result["error"]) == (
+        8,
+        0,
+    )  # The other three are training images.

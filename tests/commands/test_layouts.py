@@ -8,7 +8,8 @@ import pyarrow.parquet
 import pytest
 from PIL import Image
 
-from launch.data import sources, splits
+from launch.data import further, limits, sources
+from launch.data.arrays import Columns
 from launch.runtime.console import UserError
 from tests import tiny
 from tests.commands.test_data import load
@@ -60,7 +61,7 @@ def assert_holds(source, expected, names=NAMES):
     like = load(source, val_size=0).description
     assert sorted(like.class_names) == sorted(names)
     for split in expected:
-        images, labels = splits.load_like(str(source), split.replace("all", "train"), like)
+        images, labels = further.labelled(str(source), split.replace("all", "train"), like).split
         pairs = zip(images, labels, strict=True)
         assert sorted((x.tobytes(), like.class_names[y]) for x, y in pairs) == sorted(
             (IMAGES[row].tobytes(), names[LABELS[row]]) for row in ROWS[split]
@@ -282,16 +283,19 @@ def test_colour_pixels_in_either_order(tmp_path, axes):
     np.testing.assert_array_equal(found.images, images)
 
 
-def write_parquet(path, rows, labels=None):
+BACKWARDS = {"names": NAMES[::-1], "_type": "ClassLabel"}
+
+
+def write_parquet(path, rows, labels=None, kind=BACKWARDS):
     def encoded(row):
         Image.fromarray(IMAGES[row]).save(file := io.BytesIO(), "PNG")
         return {"bytes": file.getvalue(), "path": f"{row}.png"}
 
     # The classes are numbered backwards, so that only their names can be right.
-    features = {"img": {"_type": "Image"}, "label": {"names": NAMES[::-1], "_type": "ClassLabel"}}
+    features = {"img": {"_type": "Image"}, "label": kind}
     table = pyarrow.table(
         {"img": [*map(encoded, rows)], "label": labels or [2 - LABELS[row] for row in rows]},
-        metadata={"huggingface": json.dumps({"info": {"features": features}})},
+        metadata={"huggingface": json.dumps({"info": {"features": features}})} if kind else None,
     )
     path.parent.mkdir(exist_ok=True)
     pyarrow.parquet.write_table(table, path)
@@ -306,17 +310,79 @@ def test_hugging_face_parquet(tmp_path):
     write_parquet(test, ROWS["test"], [-1] * 6)
     assert_holds(tmp_path, ["train", "val"])
     for source in tmp_path, test:
-        ids, images = splits.load_unlabelled(str(source), load(tmp_path).description)
+        ids, images = further.unlabelled(str(source), load(tmp_path).description)
         assert ids == [*"012345"]
         np.testing.assert_array_equal(images[..., 0], IMAGES[12:])
+
+
+CARD = """---
+dataset_info:
+  features:
+  - {name: img, dtype: image}
+  - name: label
+    dtype: {class_label: {names: {'2': ant, '1': bee, '0': sea fly}}}
+---
+"""
+
+
+@pytest.mark.parametrize(
+    "kind", [{"names": {"2": "ant", "1": "bee", "0": "sea fly"}}, {"feature": BACKWARDS}, None]
+)
+def test_class_names_in_other_forms_and_a_split_called_eval(tmp_path, kind):
+    write_parquet(tmp_path / "data" / "train-00000-of-00001.parquet", ROWS["train"], kind=kind)
+    write_parquet(tmp_path / "data" / "eval-00000-of-00001.parquet", ROWS["test"], kind=kind)
+    (tmp_path / "README.md").write_text("" if kind else CARD)
+    assert_holds(tmp_path, TWO)
+    assert [*sources.read(str(tmp_path), as_released=True).splits] == ["train"]
+
+
+def test_sparks_shards_are_one_table_under_one_limit(tmp_path, monkeypatch):
+    for part, rows in enumerate([range(9), range(9, 18)]):
+        write_parquet(path := tmp_path / f"part-0000{part}-9f{part}a-c000.snappy.parquet", rows)
+    assert_holds(tmp_path, ["all"])
+    monkeypatch.setattr(limits, "host_memory", lambda: 3 * path.stat().st_size)
+    sources.read(str(path))
+    with pytest.raises(UserError, match="half of the memory"):
+        sources.read(str(tmp_path))
+
+
+def test_parts_are_not_taken_for_classes(tmp_path):
+    table = "all", "skin_metadata.csv", "image_id,dx,age", "IMG_{row},{name},{n}"
+    publish(tmp_path, [("all", "skin_images_part_{trains}/IMG_{row}.jpg"), table])
+    with pytest.raises(UserError, match=r"config\.label_column.*\n.*'dx', 'age'"):
+        sources.read(str(tmp_path))
+    summary = sources.summary(sources.read(str(tmp_path), Columns(label="dx")))
+    assert summary == "train: 18 images: ant 6, bee 6, sea fly 6"
+    assert len({*sources.read(str(tmp_path), as_released=True).splits["train"].labels}) == 2
+
+
+def test_mvtec_and_its_masks(tmp_path, capsys):
+    layout = [("train", "train/good/{n}.png"), ("val", "test/good/{n}.png")]
+    layout += [("val", "test/crack/{n}.png"), ("val", "ground_truth/crack/{n}_mask.png")]
+    train, test = sources.read(str(publish(tmp_path, layout))).splits.values()
+    assert (train.labels.tolist(), train.masks) == (["good"] * 9, None)
+    assert test.labels.tolist() == ["crack"] * 3 + ["good"] * 3
+    masks = [tmp_path / f"ground_truth/crack/{n}_mask.png" for n in range(3)]
+    assert list(test.masks) == [*masks, None, None, None]
+    assert capsys.readouterr().err == ""
+    (tmp_path / "list.csv").write_text(
+        f"image,kind,mask\ntest/good/0.png,good,\ntest/crack/1.png,crack,{masks[1]}\n"
+    )
+    assert list(sources.read(str(tmp_path / "list.csv")).splits["train"].masks) == [None, masks[1]]
+
+
+@pytest.mark.parametrize("pattern", ["{n}.png", "images/{n}.png", "train/{n}.png"])
+def test_a_flat_folder_is_one_class_where_none_are_needed(tmp_path, pattern):
+    with pytest.raises(UserError, match="no class folders"):
+        sources.read(str(publish(tmp_path, [("train", pattern)])))
+    source = sources.read(str(tmp_path), needs_classes=False)
+    assert sources.summary(source) == "train: 9 images: normal 9"
 
 
 def test_pixels_without_labels_are_predicted(tmp_path):
     like = load(publish(tmp_path, LAYOUTS["pixels, with an unlabelled test table"][1:])).description
     for source in tmp_path, tmp_path / "test.csv":
-        np.testing.assert_array_equal(
-            splits.load_unlabelled(str(source), like)[1][..., 0], IMAGES[12:]
-        )
+        np.testing.assert_array_equal(further.unlabelled(str(source), like)[1][..., 0], IMAGES[12:])
 
 
 def test_what_is_left_out_is_named(tmp_path, capsys):

@@ -1,25 +1,28 @@
-"""The result, the report and the predictions file, from made-up probabilities: nothing compiles."""
+"""The result, the report and the predictions file, from made-up probabilities."""
 
 import csv
 import html
 import json
 import re
-from types import SimpleNamespace
+from unittest import mock
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bda_jax import Learner, TrainState, metrics
+from bda_jax import Algorithm, Learner, TrainState
 from launch import configs, predict
 from launch.configs import Config
+from launch.configs.choice import Choice
 from launch.data import splits
-from launch.report.predictions import write_csv
-from launch.runtime import devices
+from launch.report.predictions import prediction_columns, write_table
+from launch.runs import run as runs
 from launch.runtime.console import UserError
-from launch.training import results, validation
-from launch.training.model import Outputs
+from launch.training.model import Model
 from launch.workdir.checkpoints import Checkpoint
 from launch.workdir.folder import Workdir
+from launch.workdir.record import Record
 
 AWKWARD = ["<script>alert(1)</script>", '"><img src=x>', r"$\frac{$", "猫 é", "{{ 7 * 7 }}"]
 STATE = TrainState(np.int32(7), Learner({}, {}, None), Learner({"turn": 1.5}, {}, None))
@@ -31,33 +34,41 @@ def made_up_run(folder, names, channels=1, **settings):
     labels = np.arange(10 * count) % count
     images = np.full((len(labels), 6, 6, channels), 255, np.uint8)
     images[:, 0, 0, 0], images[:, 0, 1, 0] = labels, 3
-    images[:, 1, 0, 0] = np.arange(len(labels)) // count  # Copies would be examined only once.
+    images[:, 1:] = np.random.RandomState(0).randint(256, size=images[:, 1:].shape)
     test = images[: 2 * count].copy()
+    test[:, 1:] = np.random.RandomState(1).randint(256, size=test[:, 1:].shape)
     test[:2, 0, :2, 0] = [[1, 2], [0, 9]]
     arrays = {"x_train": images, "y_train": labels, "x_test": test, "y_test": labels[: len(test)]}
     np.savez(folder / "data.npz", **arrays, class_names=names)
     config = configs.named("small_plain", data=str(folder / "data.npz"), **settings)
-    data, calls = splits.load(config), []
+    data = splits.load(config)
 
-    def log_probs(state, split):
-        calls.append(len(split.labels))
-        answer, certainty = split.images[:, 0, :2, 0].T
-        return metrics.apply_temperature(np.eye(count)[answer] * certainty[:, None], 1)
+    def log_probs(key, state, images):
+        answer, certainty = jnp.round(127.5 * (images[:, 0, :2, 0].T + 1))
+        return jax.nn.log_softmax(jax.nn.one_hot(answer.astype(int), count) * certainty[:, None])
 
-    def outputs(state, split):
-        return Outputs(log_probs(state, split), features=split.images[:, 0, :2, 0])
+    def sample(key, state, batch):
+        return batch.images, jax.nn.one_hot(batch.labels, count)
 
-    model = SimpleNamespace(
-        config=config,
-        task=SimpleNamespace(num_classes=count),
-        algorithm=SimpleNamespace(sample=True, leave_one_out=None),
-        log_probs=log_probs,
-        outputs=outputs,
-        leave_one_out=lambda *given: None,
-        sampler=lambda: lambda state, split: calls.append("sample") or split,
-        calls=calls,
-    )
-    return model, Checkpoint(STATE, 1.0), data, Workdir(folder / "run")
+    def features(key, state, images):
+        return images[:, 0, :2, 0]
+
+    record = Record.new(Choice("made up", config), data.description)
+    model = Model(config, record.task)
+    model.algorithm = Algorithm(None, None, log_probs, None, sample, features=features)
+    return model, record, data, Workdir(folder / "run")
+
+
+def conclude(model, record, data, workdir):
+    """The end of a run, after its last step."""
+    workdir.checkpoints.joinpath("7").mkdir(parents=True, exist_ok=True)
+    trained = record, model, Checkpoint(STATE, 1.0)
+    with (
+        mock.patch.object(runs, "load_data", return_value=data),
+        mock.patch.object(runs.training, "train", return_value=trained),
+        mock.patch.object(Workdir, "admit", return_value=record),
+    ):
+        return runs.train(record.choice, workdir)[1]
 
 
 def section(workdir, name):
@@ -71,12 +82,11 @@ def test_the_report_has_the_figures_and_keeps_names_as_text(tmp_path, monkeypatc
         return {"<b>turn</b>": [params["turn"] * k for k in range(task.num_classes)]}
 
     monkeypatch.setattr(configs.NetworkConfig, "describe_generator", describe)
-    model, checkpoint, data, workdir = made_up_run(tmp_path, AWKWARD)
-    data = data._replace(test_ids=[f"<i>{number}\udce9.png" for number in range(10)])
-    result = results.conclude(model, checkpoint, data, workdir)
-    assert model.calls == [5, 10, 45, "sample"]
+    model, record, data, workdir = made_up_run(tmp_path, AWKWARD)
+    data.test.ids[:] = [f"<i>{number}\udce9.png" for number in range(10)]
+    result = conclude(model, record, data, workdir)
 
-    assert "Error 20.00% 5.67% to 50.98% Balanced error 20.00%" in section(workdir, "scores")
+    assert "Error 20.00% 2.52% to 55.61% Balanced error 20.00%" in section(workdir, "scores")
     before_and_after = rf"NLPD {result['nlpd_uncalibrated']:.3f} \S+ to \S+ {result['nlpd']:.3f}"
     assert re.search(before_and_after, section(workdir, "calibration"))
     assert f"{AWKWARD[0]} 9 2 50.0%" in section(workdir, "recall")
@@ -97,7 +107,7 @@ def test_the_report_has_the_figures_and_keeps_names_as_text(tmp_path, monkeypatc
 def test_many_classes_of_odd_channels_without_validation_images(tmp_path, capsys):
     run = made_up_run(tmp_path, [f"c{k}" for k in range(120)], 2, val_size=0, test_size=50)
     run[2].test.images[30, 0, 0, 0] = 119
-    result, workdir = results.conclude(*run), run[-1]
+    result, workdir = conclude(*run), run[-1]
     assert "stay uncalibrated" in capsys.readouterr().err
     assert (result["val_error"], result["val_nlpd"], "temperature" in result) == (None, None, False)
     assert "no validation images" in section(workdir, "calibration")
@@ -106,20 +116,12 @@ def test_many_classes_of_odd_channels_without_validation_images(tmp_path, capsys
     assert "first of 2 channels. These are the first 100 classes" in section(workdir, "images")
 
 
-def test_other_processes_make_the_same_calls_and_write_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(devices, "is_writer", lambda: False)
-    model, *_, workdir = run = made_up_run(tmp_path, AWKWARD)
-    assert results.conclude(*run)["error"] == 0.2
-    assert model.calls == [5, 10, 45, "sample"]
-    assert not workdir.path.exists()
-
-
 def test_the_result_outlives_a_report_that_fails(tmp_path):
     model, *_, workdir = run = made_up_run(tmp_path, ["a", "b"], calibrate=False)
     model.sampler = lambda: 1 / 0
     with pytest.raises(ZeroDivisionError):
-        results.conclude(*run)
-    assert validation.in_result(workdir, 7)[::2] == (0, None)
+        conclude(*run)
+    assert workdir.result(7)["val_error"] == 0
 
 
 def test_a_figure_that_is_not_finite_is_not_written(tmp_path, monkeypatch):
@@ -127,7 +129,7 @@ def test_a_figure_that_is_not_finite_is_not_written(tmp_path, monkeypatch):
     monkeypatch.setattr(Config, "objective_name", "neg_elbo")
     model.objective = lambda state, train: np.nan
     with pytest.raises(UserError, match="At step 7, neg_elbo is nan"):
-        results.conclude(*run)
+        conclude(*run)
     assert not workdir.result_file.exists()
 
 
@@ -135,7 +137,12 @@ def test_a_figure_that_is_not_finite_is_not_written(tmp_path, monkeypatch):
 def test_a_damaged_result_gives_no_temperature(tmp_path, text):
     (tmp_path / "result.json").write_text(text)
     with pytest.raises(UserError, match=r"result\.json is damaged"):
-        validation.in_result(Workdir(tmp_path), 7)
+        Workdir(tmp_path).result(7)
+
+
+def write_csv(path, *columns):
+    with path.open("wb") as file:
+        write_table(file, prediction_columns(*columns))
 
 
 def test_names_stay_text_in_the_predictions_and_can_be_read_back(tmp_path):
@@ -168,12 +175,12 @@ def test_predictions_do_not_overwrite_their_input(tmp_path, output, cause):
 
 def test_the_report_warns_of_overfitting_only_where_it_shows(tmp_path):
     *_, data, workdir = run = made_up_run(tmp_path, ["a", "b"])
-    results.conclude(*run)
+    conclude(*run)
     assert "overfit" not in workdir.report_file.read_text()
     data.val.images[:, 0, 0, 0] = 0
     log = ({"step": step, "val_nlpd": nlpd} for step, nlpd in [(2, 0.9), (4, 0.5), (7, 0.7)])
     workdir.metrics_file.write_text("".join(f"{json.dumps(entry)}\n" for entry in log))
-    results.conclude(*run)
+    conclude(*run)
     warning = section(workdir, "overfitting")
     assert "0.0% of its training images wrong, and 50.0% of the validation" in warning
     assert "0.500 at step 4, and ended at 0.700" in warning

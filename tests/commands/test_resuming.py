@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from launch import train
+from launch import predictor, train
 from launch.runtime.console import UserError
 from launch.workdir.folder import Workdir
 from tests import tiny
@@ -190,7 +190,7 @@ def test_a_later_format_is_refused(copy):
     saved = json.loads((copy / "config.json").read_text())
     (copy / "config.json").write_text(json.dumps(saved | {"format_version": 99}))
     with pytest.raises(UserError, match="format version 99"):
-        Workdir(copy).load()
+        predictor.load(copy)
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_step(stripes, tmp_path):

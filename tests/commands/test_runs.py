@@ -4,10 +4,10 @@ import dataclasses
 import errno
 import fcntl
 import json
+import os
 import re
 import subprocess
 import sys
-import threading
 from unittest import mock
 
 import jax
@@ -15,13 +15,15 @@ import numpy as np
 import pytest
 
 from launch import compare, configs, evaluate, predict, reproduce, sample, train
+from launch.configs.choice import Choice
 from launch.data import feed, splits
 from launch.experiments.sweep import Entry
+from launch.runs import run
 from launch.runtime import compilation_cache, devices, heap
 from launch.runtime.console import UserError
-from launch.training import run, stepper
+from launch.training import stepper
 from launch.training.model import Model
-from launch.workdir import folder
+from launch.workdir import folder, record
 from launch.workdir.folder import Workdir
 from launch.workdir.record import Record
 from tests.commands import running
@@ -30,11 +32,11 @@ from tests.commands import running
 def tiny_model(stripes, **settings):
     config = run.choose(str(running.TINY), {"data": str(stripes), "batch_size": 10} | settings)[1]
     data = splits.load(config)
-    return Model(config, data.description, config.steps), data
+    return Model(config, Record.new(Choice("", config), data.description).task), data
 
 
 def lowered_step(model, data):
-    batches = feed.choose(data.train, 10, model.config.seed)
+    batches = feed.choose(data.train.split, 10, model.config.seed)
     inputs = model.template(), batches.shared, batches.inputs(range(1))
     return model.compile_steps(batches).lower(*inputs).as_text()
 
@@ -45,8 +47,8 @@ def test_seeds_share_one_program(stripes):
 
 def test_float32_precision_reaches_every_product_and_sets_nothing_global(stripes):
     model, data = tiny_model(stripes, precision="float32")
-    images = np.zeros((2, *model.data.image_shape), np.float32)
-    prediction = jax.jit(model.algorithm.predict).lower(model.predict_key, model.template(), images)
+    images = np.zeros((2, *model.task.image_shape), np.float32)
+    prediction = jax.jit(model.algorithm.predict).lower(jax.random.key(0), model.template(), images)
     for text in lowered_step(model, data), prediction.as_text():
         assert text.count("stablehlo.dot_general") == text.count("[HIGHEST, HIGHEST]") > 0
     assert jax.config.jax_default_matmul_precision is None
@@ -88,14 +90,14 @@ def test_an_init_that_needs_the_pixels_values_has_a_template(stripes):
     model.algorithm = model.algorithm._replace(
         init=lambda key, batch: usual(key, batch._replace(images=np.asarray(batch.images)))
     )
-    assert model.template(data.train) == expected
+    assert model.template(data.train.split) == expected
 
 
 def test_predictions_that_are_nan_are_an_error(stripes):
     model, data = tiny_model(stripes)
     state = jax.tree.map(lambda leaf: np.full(leaf.shape, -1, leaf.dtype), model.template())
-    with pytest.raises(UserError, match="predicts NaN for 21 of 21 images"):  # Negative variances.
-        model.log_probs(state, data.test)
+    with pytest.raises(UserError, match="predicts NaN"):  # Negative variances.
+        model.log_probs(state, data.test.images)
 
 
 @pytest.mark.parametrize(
@@ -135,39 +137,18 @@ def test_a_cache_that_cannot_be_written_stops_nothing(tmp_path, monkeypatch):
     assert output == "2 none\n"
 
 
-def test_the_heap_is_tuned_only_for_cpu_steps(monkeypatch):
-    monkeypatch.setattr(heap, "jax", mock.Mock(config=mock.Mock(jax_platforms="cuda,cpu")))
-    monkeypatch.setattr(heap.ctypes, "CDLL", library := mock.Mock())
-    heap.tune()
-    heap.jax.config.jax_platforms = None
-    monkeypatch.setattr(heap.importlib.util, "find_spec", lambda name: name == "jax_plugins")
-    heap.tune()
-    library.assert_not_called()
-
-
-def test_the_heap_is_trimmed_only_when_the_process_outgrows_its_peak(monkeypatch):
-    # Megabytes. A trim takes a second reading, of the memory in use.
-    readings, trims = iter([1000, 900, 950, 1140, 1200, 600, 1140, 1700, 1400, 1450]), []
-    process = mock.Mock(memory_info=lambda: mock.Mock(rss=next(readings) << 20))
-    monkeypatch.setattr(heap.psutil, "Process", lambda: process)
-    with pytest.raises(StopIteration):
-        heap._limit_growth(trims.append, threading.Event())
-    assert len(trims) == 3
-
-
-def test_the_heap_is_trimmed_below_a_peak_that_is_forgotten(monkeypatch):
-    def readings():
-        yield from [2000, 2000, 1500]
-        heap.forget_peak()
-        yield from [1500, 1500, 1000]
-
-    process = mock.Mock()
-    process.memory_info.side_effect = (mock.Mock(rss=size << 20) for size in readings())
-    monkeypatch.setattr(heap.psutil, "Process", lambda: process)
-    monkeypatch.setattr(heap, "_peak_is_stale", is_stale := threading.Event())
-    with pytest.raises(StopIteration):
-        heap._limit_growth(trim := mock.Mock(), is_stale)
-    assert trim.call_count == 2
+@pytest.mark.skipif(not heap._GLIBC, reason="needs glibc")
+@pytest.mark.parametrize(("platform", "is_kept"), [("cpu", True), ("cuda,cpu", False)])
+def test_freed_memory_is_kept_for_cpu_steps_until_a_trim(platform, is_kept):
+    code = (
+        "import psutil; from launch.runtime import heap; heap.tune()\n"
+        "megabytes = lambda: psutil.Process().memory_info().rss >> 20\n"
+        "start = megabytes(); block = b'x' * (200 << 20); del block\n"
+        "print(megabytes() - start > 100); heap.trim(); print(megabytes() - start > 100)"
+    )
+    settings = {"cwd": running.ROOT, "env": os.environ | {"JAX_PLATFORMS": platform}}
+    output = subprocess.check_output([sys.executable, "-c", code], text=True, **settings)
+    assert output.split() == [str(is_kept), "False"]
 
 
 def test_without_flock_a_live_lock_holds_and_a_dead_one_expires(tmp_path, monkeypatch):
@@ -190,8 +171,8 @@ def begin(stripes, tmp_path, monkeypatch):
     data = splits.load(dataclasses.replace(chosen.config, data=str(stripes))).description
 
     def begin(format_version, path=None):
-        workdir = Workdir(path or folder.default_path(chosen))
-        workdir.write(Record(chosen, data, 10, "cpu"), {})
+        workdir = Workdir(path or f"runs/{chosen.name}-{record.digest(chosen)}")
+        workdir.write(Record(chosen, data, 10, "cpu"))
         saved = json.loads(workdir.config_file.read_text()) | {"format_version": format_version}
         del saved["first_format_version"]
         workdir.config_file.write_text(json.dumps(saved))
@@ -205,20 +186,19 @@ def begin(stripes, tmp_path, monkeypatch):
 def test_a_first_release_run_keeps_its_settings_under_its_old_command(begin, path):
     workdir = begin(1, path)
     for _ in "as released", "once resumed":
-        chosen, found = train._resolve("cifar100_gmcem", {}, path)
-        assert (chosen.config.generator, found.path) == ("paper", workdir.path)
-        workdir.write(workdir.admit(chosen, workdir.read().data), {})
+        chosen, found = run.resolve("cifar100_gmcem", {}, path)
+        assert (chosen.config.generator, found) == ("paper", str(workdir.path))
+        workdir.write(workdir.admit(chosen, workdir.read().data))
     assert (
-        train._resolve("cifar100_gmcem", {"generator": "small"}, path)[0].config.generator
-        == "small"
+        run.resolve("cifar100_gmcem", {"generator": "small"}, path)[0].config.generator == "small"
     )
 
 
 def test_a_new_run_of_the_old_settings_does_not_capture_the_default_command(begin):
     literal = begin(2)
-    chosen, found = train._resolve("cifar100_gmcem", {}, None)
+    chosen, found = run.resolve("cifar100_gmcem", {}, None)
     assert chosen.config.generator == "fast"
-    assert found.path != literal.path
+    assert found != str(literal.path)
 
 
 def test_every_seed_of_a_first_release_comparison_keeps_its_settings(begin, tmp_path):

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from launch.data import splits
+from launch.data import further, sources
+from launch.data.arrays import Columns
 from launch.runtime.console import UserError
 from tests.commands.test_data import load
 from tests.commands.test_image_files import GREY, LABELS, NAMES, assert_same, save, write
@@ -56,6 +57,7 @@ def table(folder, top="file,label\n", row="images/{file},{label}\n", end="", enc
         {"top": "id,species\n", "row": "{stem},{label}\n"},
         {"top": "id,image,label,class_id\n", "row": "{stem},{file},{label},{number}\n"},
         {"top": "image,ant,bee wasp,émeu\n", "row": "{file},{marks}\n"},
+        {"top": "file,label,tags,more\n", "row": "{file},{label},a|b|c,d|e|f\n"},
         {"end": "file,label\nimages/00.png,ant"},
     ],
 )
@@ -72,7 +74,40 @@ def test_labels_in_any_script(folder):
 @pytest.mark.parametrize("name", ["ÀÉÎÕÜ", "±§©€", "Größe", "éé"])
 def test_odd_labels_do_not_sway_the_encoding(folder, name, encoding):
     path = table(folder, row="{file}," + name * 5 + "{number}\n", encoding=encoding)
-    assert load(path).description.class_names[0] == name * 5 + "0"
+    # In one byte a letter, nonsense is as likely in another script. Released runs knew only one.
+    for as_released in {True, encoding == "cp1252"}:
+        source = sources.read(str(path), as_released=as_released)
+        assert source.splits["train"].labels[0] == name * 5 + "0"
+
+
+@pytest.mark.parametrize(
+    ("encoding", "names"),
+    [
+        ("cp1251", "круг квадрат полоса"),
+        ("gbk", "圆形 方形 条形"),
+        ("gbk", "合格 不合格 待定"),
+        ("cp932", "ねこ いぬ 良品"),
+        ("cp1250", "żółw pies mysz"),
+        ("cp1252", "piña limón plátano"),
+        ("cp1252", "Käfer Möwe Größe"),
+        ("cp1252", "sain défaut rayé"),
+    ],
+)
+def test_a_spreadsheets_own_encoding(folder, capsys, encoding, names):
+    labels = [names.split()[label] for label in LABELS]
+    rows = "".join(f"{file},{label}\r\n" for file, label in zip(FILES, labels, strict=True))
+    path = table(folder, row="", end=rows, encoding=encoding)
+    assert sources.read(str(path)).splits["train"].labels.tolist() == labels
+    assert "If its names come out wrong, save it as UTF-8" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("mixture", ["ant émeu", "ant|émeu", '"ant, émeu"'])
+def test_a_row_with_several_labels(folder, mixture):
+    path = table(folder, end=f"a/twin.png,{mixture}")
+    with pytest.raises(UserError, match=r"line 20: .*several labels.*config\.label_column"):
+        sources.read(str(path))
+    for how in {"columns": Columns(label="label")}, {"as_released": True}:
+        assert len({*sources.read(str(path), **how).splits["train"].labels}) == 4
 
 
 def test_numbers_as_labels(folder, clean):
@@ -87,8 +122,8 @@ def test_a_split_column(folder, top):
     data = load(path)
     for first, split in enumerate(data[:3]):
         np.testing.assert_array_equal(split.images[..., 0], GREY[first::3])
-    assert data.test_ids == FILES[2::3]
-    assert splits.load_unlabelled(str(path), data.description)[0] == FILES
+    assert data.test.ids.tolist() == FILES[2::3]
+    assert further.unlabelled(str(path), data.description)[0] == FILES
 
 
 @pytest.mark.parametrize(

@@ -15,31 +15,33 @@ import subprocess
 import sys
 import tarfile
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from unittest import mock
 
 import filelock
 import numpy as np
 import pytest
-import tensorflow as tf
+import requests
 import tensorflow_datasets as tfds
 from tensorflow_datasets.image_classification import mnist
 
 from launch import fetch
-from launch.data import downloads, sources, splits, tfds_cache
+from launch.data import further, sources, tfds_worker
 from launch.data import tfds as fetching
 from launch.runtime.console import UserError
 from tests.commands import running
 from tests.commands.test_data import idx_bytes, load
 
 COUNTS = {"train": 10, "test": 5}
+IN_A_PROCESS = fetching._run_worker
 
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("BDA_JAX_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    # The worker runs here, where it sees the made-up builders. What it changes is put back.
+    monkeypatch.setattr(fetching, "_run_worker", tfds_worker.make)
+    monkeypatch.setattr(requests.Session, "get", requests.Session.get)
     monkeypatch.setattr(mnist, "_TRAIN_EXAMPLES", COUNTS["train"])
     monkeypatch.setattr(mnist, "_TEST_EXAMPLES", COUNTS["test"])
     return tmp_path / "cache"
@@ -144,7 +146,8 @@ class Site(http.server.BaseHTTPRequestHandler):
             self.wfile.write(content[:9])
             if fault == "stall":
                 self.server.stalled.set()
-                self.rfile.read(1)  # Until the client hangs up.
+                with contextlib.suppress(ConnectionError):
+                    self.rfile.read(1)  # Until the client hangs up.
                 self.server.hung_up.set()
         else:
             self.wfile.write(content[::-1] if fault == "corrupt" else content)
@@ -187,7 +190,7 @@ def test_fetch_downloads_once_despite_a_busy_server(site, monkeypatch, capsys):
 def test_a_failed_download_gives_its_cause_and_can_be_repeated(site, monkeypatch, faults, message):
     site.faults = list(faults)
     with monkeypatch.context() as patch, pytest.raises(UserError, match=message) as error:
-        patch.setattr(downloads, "_STALL_SECONDS", 2 if "stall" in faults else 60)
+        patch.setattr(tfds_worker, "_STALL_SECONDS", 2 if "stall" in faults else 60)
         sources.read("mnist")
     assert str(error.value).count("\n") <= 1
     assert_reads("mnist", IMAGES)
@@ -201,26 +204,54 @@ def test_a_full_disk_is_named_and_leaves_nothing_broken(site, capsys, size):
     assert_reads("mnist", IMAGES)
 
 
-FETCH_FROM_SITE = """
-import signal, sys
-from tensorflow_datasets.image_classification import mnist
+FETCH = """
+import signal
 from launch import fetch
 from launch.runtime import command
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
-url = mnist.MNIST.URL = sys.argv.pop()
-mnist.MNIST.url_infos = {url + info.filename: info for info in mnist.MNIST.url_infos.values()}
 command.run(fetch.main)
+"""
+FROM_SITE = """
+import sys
+if "launch.data.tfds_worker" in sys.orig_argv:
+    from tensorflow_datasets.image_classification import mnist
+    url = mnist.MNIST.URL = {url!r}
+    mnist.MNIST.url_infos = {{url + info.filename: info for info in mnist.MNIST.url_infos.values()}}
+    mnist._TRAIN_EXAMPLES, mnist._TEST_EXAMPLES = 10, 5
+    for info in mnist.MNIST.url_infos.values():
+        size, checksum = {checksums!r}[info.filename]
+        vars(info).update(size=type(info.size)(size), checksum=checksum)
 """
 
 
-def test_ctrl_c_ends_a_download_with_the_usual_status(site):
+@pytest.fixture
+def startup(site, tmp_path):
+    """A folder whose sitecustomize.py points a worker's process at the site."""
+    checksums = {name: (len(x), hashlib.sha256(x).hexdigest()) for name, x in site.files.items()}
+    (folder := tmp_path / "startup").mkdir()
+    (folder / "sitecustomize.py").write_text(
+        FROM_SITE.format(url=mnist.MNIST.URL, checksums=checksums)
+    )
+    return folder
+
+
+def test_a_workers_process_gives_its_error_or_the_data(site, startup, monkeypatch):
+    monkeypatch.setattr(fetching, "_run_worker", IN_A_PROCESS)
+    monkeypatch.syspath_prepend(startup)
+    site.faults = [None, 404]
+    with pytest.raises(UserError, match=r"^TFDS could not prepare mnist.*404"):
+        sources.read("mnist")
+    assert_reads("mnist", IMAGES)
+
+
+def test_ctrl_c_ends_a_download_with_the_usual_status(site, startup):
     site.faults = [None, "stall"]
     process = subprocess.Popen(
-        [sys.executable, "-c", FETCH_FROM_SITE, "--data=mnist", mnist.MNIST.URL],
+        [sys.executable, "-c", FETCH, "--data=mnist"],
         cwd=running.ROOT,
         # JAX would fail on its first use of this platform.
-        env=os.environ | {"JAX_PLATFORMS": "absent"},
+        env=os.environ | {"JAX_PLATFORMS": "absent", "PYTHONPATH": str(startup)},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -228,50 +259,28 @@ def test_ctrl_c_ends_a_download_with_the_usual_status(site):
     try:
         assert site.stalled.wait(300)
         process.send_signal(signal.SIGINT)
-        assert site.hung_up.wait(downloads._STALL_SECONDS / 2)
+        assert site.hung_up.wait(tfds_worker._STALL_SECONDS / 2)
         assert running.finish(process, 130)[0] == ""
     finally:
         process.kill()
-
-
-def test_ctrl_c_while_a_progress_bar_is_drawn_blocks_no_download_thread():
-    with (
-        pytest.raises(KeyboardInterrupt),
-        downloads.bounded(),
-        tfds.core.utils.async_tqdm(total=1) as bar,
-        mock.patch("tqdm.std.tqdm.display", side_effect=KeyboardInterrupt),
-    ):
-        bar.update_total(1)
-    download = threading.Thread(target=bar.update, daemon=True)
-    download.start()
-    download.join(60)
-    assert not download.is_alive()
-
-
-def test_ctrl_c_while_a_download_thread_starts_leaves_none_to_wait_for():
-    before = set(threading.enumerate())
-    with ThreadPoolExecutor() as pool:
-        with (
-            pytest.raises(KeyboardInterrupt),
-            downloads.bounded(),
-            mock.patch("threading.Event.wait", side_effect=KeyboardInterrupt),
-        ):
-            pool.submit(int)
-        assert [thread.daemon for thread in set(threading.enumerate()) - before] == [True]
 
 
 def test_the_check_trusts_the_certificates_that_tfds_does(monkeypatch, tmp_path):
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "company.pem"))
     with socket.create_server(("127.0.0.1", 0)) as server:
         url = f"https://127.0.0.1:{server.getsockname()[1]}/"
-        assert "company.pem" in downloads.why_unreachable(url)
+        with pytest.raises(OSError, match=r"company\.pem"):
+            tfds_worker._probe(url)
 
 
-def test_tensorflow_is_kept_off_the_gpus(monkeypatch):
-    calls = []
-    monkeypatch.setattr(tf.config, "set_visible_devices", lambda *given: calls.append(given))
-    fetching._builder("mnist")
-    assert calls == [([], "GPU")]
+def test_the_worker_is_kept_off_the_gpus(monkeypatch, tmp_path):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os; print(os.environ['CUDA_VISIBLE_DEVICES'], flush=True); os._exit(1)"
+    )
+    with pytest.raises(UserError, match=r"^-1$"):
+        IN_A_PROCESS("absent")
 
 
 def test_without_array_record_the_order_is_the_same(site, monkeypatch, cache):
@@ -313,7 +322,7 @@ def test_a_read_only_cache_serves_what_it_has(site, monkeypatch, cache, capsys):
 
 
 def test_waiting_for_another_job_ends(site, monkeypatch, cache, capsys):
-    monkeypatch.setattr(fetching, "_LOCK_SECONDS", 0.1)
+    monkeypatch.setattr(tfds_worker, "_LOCK_SECONDS", 0.1)
     with filelock.FileLock(cache / "arrays" / "mnist.lock"):
         with pytest.raises(UserError, match=r"Another job still holds .*mnist.lock"):
             sources.read("mnist")
@@ -325,7 +334,7 @@ def test_a_killed_jobs_lock_file_blocks_nothing_where_flock_is_missing(site, mon
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr(fcntl, "flock", flock)
-    monkeypatch.setattr(fetching, "_LOCK_SECONDS", 0.1)
+    monkeypatch.setattr(tfds_worker, "_LOCK_SECONDS", 0.1)
     (cache / "arrays").mkdir(parents=True)
     (cache / "arrays" / "mnist.lock").write_text("1\nanother-node\n")
     assert_reads("mnist", IMAGES)
@@ -333,7 +342,7 @@ def test_a_killed_jobs_lock_file_blocks_nothing_where_flock_is_missing(site, mon
 
 @pytest.mark.parametrize("silent", [False, True])
 def test_without_a_network_it_says_how_to_give_local_data(monkeypatch, tmp_path, silent):
-    monkeypatch.setattr(downloads, "_PROBE_SECONDS", 0.3)
+    monkeypatch.setattr(tfds_worker, "_PROBE_SECONDS", 0.3)
     with socket.socket() as server:
         server.bind(("127.0.0.1", 0))
         if silent:
@@ -352,7 +361,7 @@ def test_a_misspelt_name_gets_a_suggestion():
 def test_without_tensorflow_it_names_the_extra(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(UserError, match=r"\[tfds\]"):
-        sources.read("mnist")
+        IN_A_PROCESS("absent")
 
 
 def define(monkeypatch, features, examples, paired=None):
@@ -405,7 +414,7 @@ def test_other_sizes_splits_and_features(monkeypatch, capsys):
     assert "split(s) extra" in said and "not using 4 images without a label" in said
 
     monkeypatch.delattr(tfds, "builder")
-    ids, images = splits.load_unlabelled(name, data.description)
+    ids, images = further.unlabelled(name, data.description)
     assert ids == ["0", "1", "2", "3"]
     assert sorted(images[:, 0, 0, 0]) == [0, 0, 50, 100]
 
@@ -429,4 +438,4 @@ def test_a_set_without_one_label_is_refused(monkeypatch, labels, message):
     ],
 )
 def test_split_names(names, chosen):
-    assert tfds_cache.choose_splits(names) == chosen
+    assert tfds_worker.choose_splits(names) == chosen

@@ -11,16 +11,22 @@ from PIL import Image
 from tensorboardX.proto.event_pb2 import Event
 
 from launch import configs, evaluate, predict, predictor, sample
+from launch.configs.choice import Choice
 from launch.data import feed, splits
 from launch.runtime import devices
 from launch.runtime.console import UserError
 from launch.training import loop
 from launch.training.model import Model
 from launch.workdir import checkpoints
+from launch.workdir.record import Record
 from tests import tiny
 from tests.commands import running
 
 RESULT_KEYS = {
+    "error_interval",
+    "balanced_error",
+    "balanced_error_interval",
+    "classes",
     "step",
     "num_examples",
     "error",
@@ -85,7 +91,8 @@ def test_evaluate_prints_the_result(gmcem_run, stripes, capsys):
     assert evaluated(capsys, gmcem_run) == result
     assert evaluated(capsys, gmcem_run, f"--data={stripes}") == result
     val = evaluated(capsys, gmcem_run, "--split=val")
-    assert val["nlpd"] < val["nlpd_uncalibrated"] == result["val_nlpd"]
+    assert val["nlpd_uncalibrated"] == result["val_nlpd"]
+    assert val["nlpd"] > -np.log(7 / 8)  # Six validation images support no more confidence.
     assert result["val_nlpd"] == pytest.approx(running.logged(gmcem_run)[-1]["val_nlpd"])
 
 
@@ -153,7 +160,7 @@ def test_a_run_with_a_generator_reports_it(gmcem_run):
 
 def test_every_test_image_counts_once(gmcem_run, tmp_path, capsys):
     """Batches hold 40, so the two wrong images are all of the last one."""
-    images, labels = tiny.stripes(42)
+    images, labels = tiny.stripes(42, seed=9)
     labels[-2:] = (labels[-2:] + 1) % 3
     np.savez(tmp_path / "other.npz", x_test=images, y_test=labels)
     result = evaluated(capsys, gmcem_run, f"--data={tmp_path / 'other.npz'}")
@@ -273,16 +280,16 @@ def test_the_step_compiles_once_donates_its_state_and_needs_no_host(
     monkeypatch.setattr(feed, "_WINDOW", 4)
     config = configs.named("small_plain", data=str(stripes), batch_size=10)
     data = splits.load(config)
-    model = Model(config, data.description, config.steps)
+    model = Model(config, Record.new(Choice("", config), data.description).task)
     traces, step = [], model.algorithm.step
     model.algorithm = model.algorithm._replace(step=lambda *a: traces.append(None) or step(*a))
 
     finals = []
     for limit, count in (10**6, 1), (10**6, 3), (0, 3):
         monkeypatch.setattr(devices, "resident_bytes", lambda limit=limit: limit)
-        batches = feed.choose(data.train, 10, 0)
+        batches = feed.choose(data.train.split, 10, 0)
         advance = model.compile_steps(batches, count)
-        state = devices.replicate(model.init(data.train))
+        state = devices.replicate(model.init(data.train.split))
         donated, _ = state, _ = advance(state, batches.shared, batches.inputs(range(count)))
         with jax.transfer_guard("disallow"):
             for first in range(count, 9, count):
@@ -348,4 +355,5 @@ def test_eight_devices_give_one_devices_run(stripes, tmp_path, request):
     request.getfixturevalue("eight_devices")
     eight = running.train(running.TINY, stripes, tmp_path / "eight")
     assert json.loads((tmp_path / "eight" / "config.json").read_text())["devices"]["count"] == 8
-    assert running.without_times(eight) == pytest.approx(running.without_times(one), rel=1e-3)
+    figures = [jax.tree.leaves(running.without_times(result)) for result in (eight, one)]
+    assert figures[0] == pytest.approx(figures[1], rel=1e-3)

@@ -56,7 +56,9 @@ def test_predict_flags_noise_and_covers_the_labels_without_the_data(workdir, tmp
     is_novel = np.array([json.loads(row["is_novel"]) for row in rows])
     assert is_novel[300:].all() and 0.01 < is_novel[:300].mean() < 0.1
     sets = [json.loads(row["label_set"]) for row in rows]
-    assert 0.7 < np.mean([NAMES[y] in given for y, given in zip(REAL[1], sets, strict=False)]) < 0.9
+    covered = np.mean([NAMES[y] in given for y, given in zip(REAL[1], sets, strict=False)])
+    accuracy = np.mean([NAMES[y] in row["label"] for y, row in zip(REAL[1], rows, strict=False)])
+    assert all(sets) and 0.75 < covered < max(0.9, accuracy + 0.03)
     fraction = np.array([float(row["epistemic"]) / float(row["entropy"]) for row in rows])
     assert 0 < 2 * fraction[:300].mean() < fraction[300:].mean() < 1
 
@@ -127,7 +129,7 @@ def test_a_released_gp_gives_what_it_holds_and_the_rest_from_its_data(tmp_path, 
         images = alone.prepare(images)
         without = alone.uncertainty(images)
     monkeypatch.chdir(SAVED)
-    del alone._assessor.reference
+    alone.saved_reference = None
     whole = alone.uncertainty(images, 0.5)
     assert without.is_novel is None and without.label_set.all()
     assert whole.is_novel.mean() < 0.5 and not whole.label_set.all()

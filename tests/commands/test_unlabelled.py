@@ -5,8 +5,9 @@ import json
 import numpy as np
 import pytest
 
-from launch import configs
-from launch.data import feed, in_memory, splits, unlabelled
+from launch import configs, estimator
+from launch.data import feed, further, splits
+from launch.data.arrays import Split
 from launch.runtime.console import UserError
 from tests import tiny
 from tests.commands import running
@@ -16,16 +17,16 @@ SETTINGS = {"train_size": 12, "confidence_threshold": 0.15}
 
 def pooled(name, stripes, source):
     config = configs.named(name, data=str(stripes), unlabelled=str(source), train_size=12)
-    return unlabelled.added(splits.load(config), config)
+    return further.with_pool(splits.load(config), config)
 
 
 def test_a_source_lends_the_training_images_that_the_run_does_not_have(stripes):
     data = pooled("small_plain", stripes, stripes)
-    parts = data.train.images, data.val.images, data.unlabelled
+    parts = data.train.images, data.val.images, data.pool.images
     given = tiny.arrays()["x_train"]
     assert sorted(x.tobytes() for x in np.concatenate(parts)) == sorted(x.tobytes() for x in given)
 
-    both = unlabelled.after_labelled(data)
+    both = Split(None, np.append(data.train.labels, data.pool.labels))
     (rows,) = feed._table(range(7), both, 10, 0, 6)
     assert (both.labels[rows[:, :4]] >= 0).all()
     assert sorted(rows[:, 4:].ravel()) == list(range(12, 54))
@@ -38,7 +39,7 @@ def test_a_pool_that_cannot_be_used_is_refused(stripes, tmp_path):
     with pytest.raises(UserError, match="cannot learn from unlabelled images"):
         pooled("pretrained_linear", stripes, stripes)
     with pytest.raises(UserError, match="A batch needs labelled and unlabelled images"):
-        configs.named("small_plain", unlabelled_fraction=1.0).pool_size(10, 10)
+        configs.named("small_plain", unlabelled_fraction=1.0).check_pool(10)
 
 
 def test_a_run_resumes_with_its_own_pool_only_and_opens_without_it(stripes, tmp_path):
@@ -60,7 +61,11 @@ def test_a_run_resumes_with_its_own_pool_only_and_opens_without_it(stripes, tmp_
 
 
 def test_minus_one_is_a_class_only_beside_one_other():
-    images = np.arange(4)
-    assert in_memory.without_unlabelled(images, [-1, 1, 1, -1])[2] is None
-    kept, labels, pool = in_memory.without_unlabelled(images, ["-1", -1, "b", -1.0])
-    assert (kept.tolist(), labels, pool.tolist()) == ([0, 2], ["-1", "b"], [1, 3])
+    images = np.arange(4).reshape(4, 1, 1)
+    assert estimator._source(images, [-1, 1, 1, -1], None)[2] is None
+    classes, _, pool, places = estimator._source(images, ["a", "-1", "b", -1.0], None)
+    assert (places.tolist(), classes.tolist(), pool.ravel().tolist()) == (
+        [0, 2],
+        ["a", "b"],
+        [1, 3],
+    )

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from launch import configs, evaluate, predictor
-from launch.training import run
+from launch.runs import run
 from launch.workdir.folder import Workdir
 from tests.commands.running import assert_exports
 from tests.format_1 import write
@@ -17,7 +17,7 @@ from tests.format_1 import write
 @pytest.mark.parametrize("name", ["network", "warps", "gp"])
 def test_a_saved_run_predicts_as_it_did_and_trains_on(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(write.SAVED, tmp_path / "saved"))
-    workdir = Workdir(name)
+    workdir = Workdir(name, trust_code=True)
     found = write.outputs(workdir)
     with np.load(f"{name}_outputs.npz") as expected:
         assert found.keys() == set(expected)
@@ -34,20 +34,20 @@ def test_a_saved_run_predicts_as_it_did_and_trains_on(name, tmp_path, monkeypatc
             "make_classifier",
             lambda *a, make=configs.GPConfig.make_classifier: make(*a)._replace(apply_exact=None),
         )
-        evaluate.main([f"--workdir={name}"])
+        evaluate.main([f"--workdir={name}", "--trust_code"])
     scored = json.loads(capsys.readouterr().out)
     for key, value in before.items():
         assert scored[key] == (value and pytest.approx(value, rel=1e-3, abs=1e-3)), key
 
-    assert predictor.load(name).temperature == before.get("temperature")
+    assert predictor.load(name, True).temperature == before.get("temperature")
 
     began = workdir.read().choice
     longer = began._replace(config=dataclasses.replace(began.config, steps=22))
-    assert run.train(longer, workdir)["step"] == 22
+    assert run.train(longer, workdir)[1]["step"] == 22
     assert "Resuming from step 20" in capsys.readouterr().err
     assert workdir.metrics_file.read_text().startswith(log)
-    assert workdir.load()[1].state.step == 22
-    assert workdir.is_from_first_release()
+    assert predictor.load(workdir.path, True).step == 22
+    assert workdir.read().data.former_reading == 1
 
 
 def test_a_zeroed_block_in_a_checkpoint_without_checksums_is_noticed(tmp_path, capsys):
@@ -57,7 +57,7 @@ def test_a_zeroed_block_in_a_checkpoint_without_checksums_is_noticed(tmp_path, c
     largest = max(files, key=lambda path: path.stat().st_size)
     with largest.open("ab") as file:  # Where Orbax reads nothing, so that it cannot be what fails.
         file.write(bytes(512))
-    assert workdir.load()[1].state.step == 20
+    assert predictor.load(workdir.path, True).step == 20
     assert "has a block of zeros" in capsys.readouterr().err
 
 

@@ -4,14 +4,16 @@ import numpy as np
 import pytest
 import tifffile
 
-from launch.data import splits
+from launch.data import further
+from launch.runs import run
 from launch.runtime.console import UserError
-from launch.training import run
+from launch.workdir import own_data
 from launch.workdir.folder import Workdir
 from tests.format_1 import write
 
 FINGERPRINT = "1f2bffe0216de02835927cd794b3e1296ee3eec2481dd7b80eb03c08b6044380"
 """What release 0.1.0 gave for `write_folder`."""
+FORM = {"image_shape": (8, 8, 3), "pixel_range": (0, 255)}
 
 
 def write_folder(folder):
@@ -35,11 +37,12 @@ def test_a_released_run_reads_its_folder_as_the_release_did(tmp_path):
 
     for name in "config.json", "result.json":
         (tmp_path / name).write_bytes((write.SAVED / "gp" / name).read_bytes())
-    old = run.load_data(chosen, workdir)
+    old = own_data.load(chosen.config, workdir.read().data._replace(**FORM))
     assert old.description.fingerprint == FINGERPRINT
-    like = old.description._replace(from_first_release=workdir.read().data.from_first_release)
-    assert splits.reload(chosen.config, like).train_ids == old.train_ids
-    _, predicted = splits.load_unlabelled(str(folder / old.train_ids[0]), like)
+    like = old.description
+    record = workdir.read()._replace(choice=chosen, data=like)
+    assert own_data.reload(record, None, "").train.ids.tolist() == old.train.ids.tolist()
+    _, predicted = further.unlabelled(str(folder / old.train.ids[0]), like)
     np.testing.assert_array_equal(predicted, old.train.images[:1])
     with pytest.raises(UserError, match="expected images of 3 channels"):
-        splits.load_unlabelled(str(folder / old.train_ids[0]), old.description)
+        further.unlabelled(str(folder / old.train.ids[0]), like._replace(former_reading=0))

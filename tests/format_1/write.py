@@ -13,13 +13,13 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from launch import configs
+from launch import configs, predictor
 from launch.configs import choice
-from launch.data import splits
-from launch.training import run
+from launch.runs import run
 from launch.training.model import Model
 from launch.workdir import migrations
 from launch.workdir.folder import Workdir
+from launch.workdir.record import Record
 from tests import tiny
 
 SAVED = Path(__file__).with_name("saved")
@@ -37,11 +37,11 @@ _SHIPPED_NETWORKS = {
 
 def outputs(workdir):
     """What a run's models make of its test images."""
-    model, checkpoint = workdir.load()
-    test = splits.reload(model.config, model.data).test
-    found = {"log_probs": model.log_probs(checkpoint.state, test)}
+    classifier = predictor.load(workdir.path, trust_code=True)
+    test, model = classifier.own_data().test, classifier.model
+    found = {"log_probs": classifier.judge(test.images).raw}
     if model.algorithm.sample:
-        found["samples"] = model.sampler()(checkpoint.state, test).images
+        found["samples"] = model.sampler()(classifier.learned.state, test.split).images
     return found
 
 
@@ -50,7 +50,8 @@ def layouts(description):
     digests = {}
     for name, overrides in _SHIPPED_NETWORKS.items():
         former = migrations.former_defaults(name, overrides, 1)
-        state = Model(configs.named(name, **former | overrides), description, 1).template()
+        chosen = choice.Choice(name, configs.named(name, **former | overrides))
+        state = Model(chosen.config, Record(chosen, description, 1, "cpu").task).template()
         leaves = sorted(
             f"{jax.tree_util.keystr(path, simple=True, separator='-')} {leaf.dtype} {leaf.shape}"
             for path, leaf in jax.tree.leaves_with_path(state)
@@ -61,7 +62,7 @@ def layouts(description):
 
 def tidy(workdir):
     """Remove what names the machine."""
-    shutil.rmtree(workdir.tensorboard)
+    shutil.rmtree(workdir.tensorboard, ignore_errors=True)
     for unneeded in ".lock", "report.html":
         (workdir.path / unneeded).unlink(missing_ok=True)
     for mark in workdir.checkpoints.rglob("commit_success.txt"):

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from launch import train
 from launch.configs import choice
+from launch.runs import run
 from launch.workdir import migrations, record
 from launch.workdir.folder import Workdir
 from tests.format_2 import write
@@ -26,11 +26,11 @@ def test_each_name_gets_its_released_settings_back():
 @pytest.mark.parametrize("name", ["cifar100_gmcem", "small_gmcem_warp"])
 def test_the_released_command_finds_its_run(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    assert record.digest(train._resolve(name, {}, None)[0]) != DIGESTS[name]
+    assert record.digest(run.resolve(name, {}, None)[0]) != DIGESTS[name]
     path = shutil.copytree(write.SAVED / "deep_grid", Path(f"runs/{name}-{DIGESTS[name]}"))
     for folder in None, str(path):
-        chosen, workdir = train._resolve(name, {}, folder)
-        assert (record.digest(chosen), workdir.path) == (DIGESTS[name], Workdir(path).path)
+        chosen, workdir = run.resolve(name, {}, folder)
+        assert (record.digest(chosen), workdir) == (DIGESTS[name], str(path))
         assert "keeps the settings" in capsys.readouterr().err
 
 
@@ -39,7 +39,7 @@ def test_a_users_file_keeps_its_settings_when_the_config_that_it_builds_on_has_c
     file.write_text(
         "from launch import configs\n\ndef get_config():\n    return configs.named('cifar10_gmcem')"
     )
-    chosen, workdir = train._resolve(str(file), {}, str(write.SAVED / "network"))
+    chosen, workdir = run.resolve(str(file), {}, str(write.SAVED / "network"))
     assert vars(chosen.config) | {"data": "", "unlabelled": ""} == vars(
-        workdir.read().choice.config
+        Workdir(workdir, trust_code=True).read().choice.config
     ) | {"data": "", "unlabelled": ""}

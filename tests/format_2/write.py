@@ -12,8 +12,8 @@ from safetensors.numpy import save_file
 
 from launch import predictor
 from launch.configs import choice
+from launch.runs import run
 from launch.runtime import backbones
-from launch.training import run
 from launch.workdir.folder import Workdir
 from tests import tiny
 from tests.format_1 import write as first
@@ -42,7 +42,7 @@ def write_backbone():
 
 def outputs(name):
     images = np.load("stripes.npz")["x_test"][..., None]
-    return predictor.load(name).uncertainty(images, coverage=0.7)._asdict()
+    return predictor.load(name, trust_code=True).uncertainty(images, coverage=0.7)._asdict()
 
 
 def _write_here():

@@ -158,12 +158,14 @@ def test_the_tile_size_changes_no_result(float64):
     assert_close(value_and_gradient(170), value_and_gradient(None))
 
 
-@pytest.mark.parametrize("base", ["rbf", "own"])
+@pytest.mark.parametrize("base", ["rbf", "own", "active", "periodic"])
 def test_first_and_second_derivatives_match_finite_differences(float64, base):
     own = 0.5 * Polynomial(jnp.asarray(0.7)) * kernels.Matern52() + kernels.Matern32(1, np.ones(6))
+    active = kernels.RBF(active_dims=[4, 1])
+    bases = {"own": own, "active": active, "periodic": kernels.Periodic(active, 1.7) + 0.5}
     x = uniform(0, 2, 4, 5, 1)
     x[0, :3] = 0
-    point, unravel = ravel_pytree((*small_tick(own if base == "own" else None), x))
+    point, unravel = ravel_pytree((*small_tick(bases.get(base)), x))
     direction = uniform(1, len(point)) - 0.5
 
     def total(point):

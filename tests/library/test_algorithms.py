@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import pytest
 
-from bda_jax import Batch, Classifier, Generator, algorithms, augmentations, gp, nets
+from bda_jax import Batch, Classifier, Generator, algorithms, augmentations, gp, kernels, nets
 from bda_jax._core import losses
 from tests import tiny
 
@@ -22,6 +22,15 @@ def shifting_generator(record=lambda labels: None):
         return real.images + params, jax.nn.one_hot(real.labels, 3), jnp.sum(params**2), state
 
     return Generator(lambda key, real: (jnp.full(tiny.SHAPE, 0.1), {}), apply)
+
+
+def part_of_step(algorithm, part):
+    """`(state, batch) -> part(new_state, metrics)`. What that does not need is never compiled."""
+    return jax.jit(lambda state, batch: part(*algorithm.step(KEY, state, batch)))
+
+
+def small_gp():
+    return gp.as_classifier(lambda key, images: gp.SparseGP(kernels.RBF(4.0), images[:3], 3))
 
 
 def sgd_step(loss, params):
@@ -145,7 +154,8 @@ def test_every_algorithm_learns_the_labels_that_an_augmentation_gives(method):
 
     def loss(batch, **more):
         algorithm = tiny.algorithm(method, **options, **more)
-        return float(jax.jit(algorithm.step)(KEY, algorithm.init(KEY, batch), batch)[1][name])
+        step = part_of_step(algorithm, lambda _, metrics: metrics[name])
+        return float(step(algorithm.init(KEY, batch), batch))
 
     relabelled = loss(batch, augmentation=augmentations.LabelAugmentation(rotate_labels))
     assert relabelled == pytest.approx(loss(batch._replace(labels=(batch.labels + 1) % 3)), 1e-5)
@@ -159,13 +169,13 @@ def test_an_unlabelled_image_counts_as_padding(method):
     tiny.assert_close(step(KEY, state, unlabelled), step(KEY, state, batch._replace(mask=known)), 0)
 
 
-def test_a_constant_in_the_state_does_not_change_the_objective():
-    def objective(state, update=lambda state: state, **declared):
+def test_the_objective_is_trainings_unless_there_are_batch_statistics():
+    def objective(**declared):
         classifier = Classifier(
-            lambda key, images: (jnp.zeros(()), state),
+            lambda key, images: (jnp.zeros(()), {}),
             lambda params, state, keys, images, mask, train: (
                 jnp.zeros((1, len(images), 3 if train else 5)),
-                update(state),
+                state,
             ),
             lambda params: params,
             **declared,
@@ -173,9 +183,7 @@ def test_a_constant_in_the_state_does_not_change_the_objective():
         algorithm, batch = algorithms.plain(classifier, optax.sgd(1), num_train=1), tiny.batch(1)
         return float(jnp.exp(algorithm.objective(KEY, algorithm.init(KEY, batch), batch)[0]))
 
-    assert [objective({}), objective(jnp.ones(2))] == pytest.approx([3, 3])
-    assert objective(jnp.ones(2), lambda state: state + 1) == pytest.approx(5)
-    assert objective({}, has_batch_statistics=True) == pytest.approx(5)
+    assert [objective(has_batch_statistics=False), objective()] == pytest.approx([3, 5])
 
 
 def test_samples_are_drawn_once_with_the_given_frequencies():
@@ -187,7 +195,7 @@ def test_samples_are_drawn_once_with_the_given_frequencies():
         class_frequencies=np.array([0.8, 0.2, 0.0]),
     )
     batch = tiny.batch(100)
-    jax.block_until_ready(jax.jit(algorithm.step)(KEY, algorithm.init(KEY, batch), batch))
+    part_of_step(algorithm, lambda *_: None)(algorithm.init(KEY, batch), batch)
     jax.effects_barrier()
     (labels,) = drawn
     assert labels.shape == (900,)
@@ -212,20 +220,23 @@ def test_a_step_traces_once_and_moves_every_parameter(method):
         # Batch normalisation cancels the bias before it.
         if "['Dense_0']['bias']" not in jax.tree_util.keystr(path):
             assert not np.array_equal(before, after), path
-    log_probs = algorithm.predict(KEY, last, batch.images)
+    log_probs = jax.jit(algorithm.predict)(KEY, last, batch.images)
     assert log_probs.shape == (6, 3)
     np.testing.assert_allclose(np.exp(log_probs).sum(axis=1), 1, rtol=1e-5)
 
 
 def test_weight_zero_with_real_statistics_is_plain_training(float64):
+    def learned(state, metrics):
+        return {"step": state.step, "classifier": state.classifier}
+
     batch, learners = tiny.batch(6), []
     for algorithm in (
         tiny.algorithm("plain"),
         tiny.algorithm("gmcem", synthetic_weight=0.0, real_statistics=True),
     ):
-        state, step = tiny.widened(algorithm.init(KEY, batch)), jax.jit(algorithm.step)
+        state, step = tiny.widened(algorithm.init(KEY, batch)), part_of_step(algorithm, learned)
         for _ in range(3):
-            state, _ = step(KEY, state, batch)
+            state = state._replace(**step(state, batch))
         learners.append(state.classifier)
     tiny.assert_close(*learners, 1e-12)
 
@@ -250,22 +261,25 @@ def test_the_generators_update_changes_no_other_model():
         authenticator=counting(nets.as_authenticator(tiny.Net(1))),
     )
     batch = tiny.batch(6)
-    state, _ = jax.jit(algorithm.step)(KEY, algorithm.init(KEY, batch), batch)
-    assert (state.classifier.state[1], state.authenticator.state[1]) == (1, 1)
+    counts = part_of_step(
+        algorithm, lambda state, _: (state.classifier.state[1], state.authenticator.state[1])
+    )
+    assert counts(algorithm.init(KEY, batch), batch) == (1, 1)
 
 
 def test_the_weight_follows_its_schedule_and_noise_follows_the_step():
     algorithm = tiny.algorithm("gmcem", synthetic_weight=optax.linear_schedule(0, 0.3, 10))
-    batch, step = tiny.batch(6), jax.jit(algorithm.step)
+    step = part_of_step(algorithm, lambda _, got: (got["synthetic_weight"], got["synthetic_loss"]))
+    batch = tiny.batch(6)
     state = algorithm.init(KEY, batch)
-    early, late = (step(KEY, state._replace(step=jnp.int32(n)), batch)[1] for n in (5, 20))
-    assert (early["synthetic_weight"], late["synthetic_weight"]) == pytest.approx((0.15, 0.3))
-    assert early["synthetic_loss"] != late["synthetic_loss"]
+    early, late = (step(state._replace(step=jnp.int32(n)), batch) for n in (5, 20))
+    assert (early[0], late[0]) == pytest.approx((0.15, 0.3))
+    assert early[1] != late[1]
 
 
 def test_samples_are_no_further_observations_for_a_gp(float64):
     """However many samples there are, the KL keeps its weight of 1 / N beside a mean loss."""
-    model = gp.conv_gp_classifier(3, num_inducing=5, patch_shape=2)
+    model = small_gp()
     algorithm = tiny.algorithm(
         "gmcem", classifier=model, generator=shifting_generator(), synthetic_ratio=9
     )
@@ -283,17 +297,17 @@ def test_the_generators_gradient_passes_through_a_gp():
     indifferent = nets.as_authenticator(tiny.Net(1))._replace(
         apply=lambda params, state, keys, *_: (jnp.zeros(len(keys)), state)
     )
-    algorithm = tiny.algorithm("gmcem", classifier=model, authenticator=indifferent)
-    batch = tiny.batch(6)
-    before = algorithm.init(KEY, batch)
-    after, _ = jax.jit(algorithm.step)(KEY, before, batch)
-    change = optax.tree.sub(after.generator.params, before.generator.params)
+    generator = nets.as_generator(tiny.Painter(regularised=False), 3, noise_size=4)
+    models = {"classifier": model, "generator": generator, "authenticator": indifferent}
+    algorithm, batch = tiny.algorithm("gmcem", **models), tiny.batch(6)
+    before = jax.jit(algorithm.init)(KEY, batch)
+    after = part_of_step(algorithm, lambda state, _: state.generator.params)(before, batch)
+    change = optax.tree.sub(after, before.generator.params)
     assert 1e-4 < optax.tree.norm(change) < np.inf
 
 
 def test_raw_keys_give_what_typed_keys_do():
-    model = gp.conv_gp_classifier(3, num_inducing=5, patch_shape=2)
-    algorithm, batch = algorithms.plain(model, optax.sgd(0.1), num_train=9), tiny.batch(3)
+    algorithm, batch = algorithms.plain(small_gp(), optax.sgd(0.1), num_train=9), tiny.batch(3)
     state = algorithm.init(KEY, batch)
 
     @jax.jit
@@ -306,8 +320,8 @@ def test_raw_keys_give_what_typed_keys_do():
 def test_a_sample_does_not_depend_on_its_batch():
     algorithm, batch = tiny.algorithm("gmcem"), tiny.batch(6)
     state = algorithm.init(KEY, batch)
-    together, _ = algorithm.sample(KEY, state, batch)
-    alone, _ = algorithm.sample(KEY, state, jax.tree.map(lambda rows: rows[4:5], batch))
+    together, _ = jax.jit(algorithm.sample)(KEY, state, batch)
+    alone, _ = jax.jit(algorithm.sample)(KEY, state, jax.tree.map(lambda rows: rows[4:5], batch))
     np.testing.assert_allclose(alone, together[4:5], atol=1e-6)
 
 
@@ -342,7 +356,6 @@ def test_gradients_are_right_at_extreme_logits():
         ({"synthetic_ratio": 2.0}, "synthetic_ratio to be an integer"),
         ({"synthetic_weight": 2}, "synthetic_weight"),
         ({"estimator": "score_function"}, "needs a log_prob"),
-        ({"mixed_share": 0.5, "augmentation": augmentations.with_mixing(None, 0.5)}, "given both"),
         ({"class_frequencies": np.ones(4)}, r"\(3,\), given \(4,\)"),
     ],
 )

@@ -39,7 +39,7 @@ def test_the_fixed_set_holds_the_original_and_its_copies(copies, distinct):
 def test_pmda_fills_the_papers_ranges_and_never_flips():
     image = np.zeros((41, 61, 2), np.float32)
     image[20, 20, 0] = image[20, 40, 1] = 1
-    moved = np.asarray(augmentations.pmda()(KEYS, repeated(image)))
+    moved = np.asarray(jax.jit(augmentations.pmda())(KEYS, repeated(image)))
     grid = np.indices((41, 61))
     dots = np.einsum("nhwc,dhw->cnd", moved, grid) / moved.sum(axis=(1, 2)).T[..., None]
     shift = np.abs(dots.mean(axis=0) - [20, 30]).max(axis=0)

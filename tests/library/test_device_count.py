@@ -14,7 +14,8 @@ from bda_jax import Batch, Classifier, algorithms, augmentations, gp, nets, opti
 from bda_jax.nets import convolution
 from tests import tiny
 
-WARPS = {"generator": warps.warp_generator(tiny.CLASSES), "mixed_share": 0.7}
+MIXING = augmentations.with_mixing(None, 0.7)
+WARPS = {"generator": warps.warp_generator(tiny.CLASSES), "augmentation": MIXING}
 TURNS = WARPS | {"generator": warps.warp_generator(tiny.CLASSES, turns=True)}
 pytestmark = pytest.mark.usefixtures("eight_devices")
 AXIS = "devices"
@@ -60,7 +61,6 @@ def assert_same_update(make, count, size, spreads=(under_pmap, under_shard_map),
 @pytest.mark.parametrize(
     ("method", "options", "size"),
     [
-        ("gmcem", {}, 10),
         ("gmcem", {"synthetic_ratio": 4, "real_statistics": True}, 5),  # A device is all padding.
         ("gmcem", WARPS | {"synthetic_ratio": 3}, 10),
         ("gmcem", WARPS | {"synthetic_weight": 1.0}, 5),

@@ -3,7 +3,6 @@ import pytest
 
 from bda_jax import metrics
 from bda_jax.metrics import diagnostics
-from bda_jax.metrics.feature_gp import FeatureGP
 from bda_jax.metrics.samples import class_spreads
 from bda_jax.metrics.scores import outcomes
 
@@ -81,44 +80,94 @@ def test_few_images_with_confident_mistakes_raise_the_temperature():
     assert 2.5 < metrics.fit_temperature(log_probs, labels) < 10 / np.log(9)
 
 
-def test_a_proportion_has_wilsons_interval():
-    assert diagnostics.proportion(5, 10) == pytest.approx((0.5, 0.2366, 0.7634), abs=1e-4)
-    assert diagnostics.proportion(0, 30) == pytest.approx((0, 0, 3.8415 / 33.8415), abs=1e-4)
+def test_a_proportion_has_clopper_and_pearsons_interval():
+    assert diagnostics.proportion(5, 10) == pytest.approx((0.5, 0.1871, 0.8129), abs=1e-4)
+    assert diagnostics.proportion(0, 30) == pytest.approx((0, 0, 1 - 0.025 ** (1 / 30)), abs=1e-4)
 
 
 def test_recall_and_balanced_error_leave_out_a_class_without_images():
     labels, predicted = np.array([0] * 8 + [1] * 2), np.array([0] * 8 + [1, 2])
-    counts = diagnostics.confusion(np.eye(3)[predicted], labels)
-    assert counts.tolist() == [[8, 0, 0], [0, 1, 1], [0, 0, 0]]
-    assert [recall and recall.value for recall in diagnostics.recalls(counts)] == [1, 0.5, None]
-    assert diagnostics.balanced_error(counts).value == 0.25
+    seen = predicted == labels, labels, np.arange(10)
+    assert [recall and recall.value for recall in diagnostics.recalls(*seen, 3)] == [1, 0.5, None]
+    assert diagnostics.balanced_error(*seen).value == 0.25
 
 
 def test_estimates_and_reliability_bins_agree_with_the_scores():
     log_probs, labels = calibrated_predictions(300)
     seen = outcomes(log_probs, labels)
     scores = metrics.classification_scores(log_probs, labels)
-    estimated = {name: estimate.value for name, estimate in diagnostics.scores(seen).items()}
+    estimated = {
+        name: estimate.value for name, estimate in diagnostics.scores(seen, np.arange(300)).items()
+    }
     assert estimated | {"ece": seen.ece} == pytest.approx(scores)
-    bins = diagnostics.reliability(seen)
+    bins = diagnostics.reliability(seen, np.arange(300))
     assert sum(one.size * (1 - one.accuracy.value) for one in bins) == pytest.approx(
         300 * scores["error"]
     )
-    few = diagnostics.reliability(outcomes(log_probs[:27], labels[:27]))
+    few = diagnostics.reliability(outcomes(log_probs[:27], labels[:27]), np.arange(27))
     assert len(few) <= 3 < len(bins) <= 7
-    assert np.isnan(diagnostics.scores(outcomes(log_probs[:2], labels[:2]))["nlpd"].low)
+    assert np.isnan(
+        diagnostics.scores(outcomes(log_probs[:2], labels[:2]), np.arange(2))["nlpd"].low
+    )
 
 
-def test_intervals_cover_an_overconfident_models_true_scores():
+@pytest.mark.parametrize(("count", "shots"), [(20, 1), (40, 3), (300, 1)])
+def test_intervals_cover_an_overconfident_models_true_scores(count, shots):
     def estimates(count, seed):
-        log_probs, labels = calibrated_predictions(count, seed)
-        log_probs = metrics.apply_temperature(log_probs, 0.4)
-        balanced = diagnostics.balanced_error(diagnostics.confusion(log_probs, labels))
-        return [*diagnostics.scores(outcomes(log_probs, labels)).values(), balanced]
+        log_probs, labels = (x.repeat(shots, 0) for x in calibrated_predictions(count, seed))
+        seen = outcomes(metrics.apply_temperature(log_probs, 0.4), labels)
+        groups = np.arange(count).repeat(shots)
+        scores = diagnostics.scores(seen, groups)
+        return (
+            scores["error"],
+            scores["nlpd"],
+            diagnostics.balanced_error(seen.correct, labels, groups),
+        )
 
-    truth = np.array(estimates(200_000, 0))[:, 0]
-    _, low, high = np.array([estimates(300, seed) for seed in range(1, 401)]).transpose(2, 0, 1)
-    assert ((low <= truth) & (truth <= high)).mean(axis=0) == pytest.approx([0.95] * 4, abs=0.035)
+    truth = np.array(estimates(100_000, 0))[:, 0]
+    _, low, high = np.array([estimates(count, seed) for seed in range(1, 2001)]).transpose(2, 0, 1)
+    coverage = ((low <= truth) & (truth <= high)).mean(axis=0)
+    assert 0.93 <= coverage.min() <= coverage.max() < 0.995
+
+
+@pytest.mark.parametrize(
+    ("count", "shots", "max_error"), [(120, 1, 0.02), (300, 3, 0.05), (1000, 1, 0.02)]
+)
+def test_accepted_images_keep_the_promise_nine_times_in_ten(count, shots, max_error):
+    """Confidence is uniform, and the error above a threshold t is 0.06 (1 - t)."""
+    random, thresholds = np.random.default_rng(0), []
+    for _ in range(2000):
+        confidence = random.random(count)
+        is_correct = random.random(count) > 0.12 * (1 - confidence)
+        given = (x.repeat(shots) for x in (confidence, is_correct))
+        thresholds.append(
+            metrics.acceptance_threshold(*given, max_error, np.arange(count).repeat(shots))
+        )
+    assert np.mean(0.06 * (1 - np.array(thresholds)) <= max_error) >= 0.88
+    assert np.isfinite(thresholds).mean() > 0.01
+
+
+def test_too_few_examples_promise_nothing():
+    found = [
+        metrics.acceptance_threshold(np.linspace(0.5, 1, n), np.ones(n, bool), 0.02)
+        for n in (113, 114)
+    ]
+    assert found == [np.inf, 0.5]
+
+
+def test_the_auroc_counts_ties_as_halves():
+    scores, is_positive = np.array([0.0, 1, 1, 2]), np.array([False, False, True, True])
+    assert diagnostics.auroc(scores, is_positive) == 0.875
+
+
+def test_a_hard_class_with_enough_labels_is_covered_too_and_no_set_is_empty():
+    random, labels = np.random.default_rng(0), np.repeat([0, 1], [9000, 1000])
+    margin = random.normal(np.where(labels, 0.5, -4), 1.5)
+    log_probs = metrics.apply_temperature(np.stack([0 * margin, margin], axis=1), 1)
+    nll = -log_probs[np.arange(10_000), labels]
+    sets = metrics.label_sets(log_probs[1::2], nll[::2], 0.9, labels=labels[::2])
+    assert sets.any(axis=1).all()
+    assert sets[labels[1::2] == 1, 1].mean() == pytest.approx(0.9, abs=0.04)
 
 
 def test_a_calibrated_models_ece_is_rarely_above_its_noise_floor():
@@ -178,14 +227,6 @@ def test_rejecting_the_least_confident_images():
     probs = np.array([[0.9, 0.1], [0.6, 0.4], [0.2, 0.8], [0.3, 0.7]])
     errors = diagnostics.rejection_errors(outcomes(np.log(probs), np.array([0, 1, 0, 1])))
     np.testing.assert_allclose(errors, [1 / 2, 1 / 3, 1 / 2, 0])
-
-
-def test_the_gp_on_features_leaves_one_out_as_a_fit_without_it_does():
-    features, labels = np.random.default_rng(0).normal(size=(9, 4)), np.arange(9) % 3
-    whole = FeatureGP.fit(features, labels, 3)
-    precision = np.linalg.inv(np.linalg.inv(whole.precision)[1:, 1:])
-    rest = whole._replace(inputs=whole.inputs[1:], targets=whole.targets[1:], precision=precision)
-    np.testing.assert_allclose(np.array(whole.leave_one_out())[:, :1], rest.predict(features[:1]))
 
 
 def test_probabilities_are_refused_in_place_of_their_logarithms():

@@ -5,9 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bda_jax import Algorithm, Batch, Learner, TrainState, algorithms, gp, kernels
-from bda_jax.gp.link import ClassLink
-from bda_jax.gp.self_training import self_train
+from bda_jax import Algorithm, Batch, Learner, TrainState, algorithms
 from tests import tiny
 
 KEY = jax.random.key(0)
@@ -59,6 +57,11 @@ def test_a_class_that_takes_more_than_its_frequency_gives_images_back():
     assert last_label(steps=300, class_frequencies=np.array([0.98, 0.02])) == 0
 
 
+def test_a_skewed_pool_keeps_its_common_class():
+    labels, _ = drawn_labels([0.99, *[0.97] * 5, 0.03], [0] + [-1] * 6, steps=300, threshold=0.8)
+    assert labels == [0] * 6 + [1]
+
+
 def test_the_average_follows_the_weights_and_leaves_training_alone():
     inner, batch = tiny.algorithm("plain"), tiny.batch(6)
     averaging = algorithms.with_weight_averaging(inner, 0.15)
@@ -77,13 +80,3 @@ def test_fully_smoothed_targets_ignore_the_labels(method):
     state = algorithm.init(KEY, batch)
     loss = jax.jit(lambda batch: algorithm.step(KEY, state, batch)[1]["real_loss"])
     assert loss(batch) == loss(batch._replace(labels=batch.labels[::-1])) >= np.log(tiny.CLASSES)
-
-
-def test_unlabelled_points_move_a_gps_boundary_into_the_gap_between_clusters():
-    pool = np.r_[np.linspace(-3, -0.5, 20), np.linspace(0.5, 3, 20)][:, None]
-    model = gp.ExactGP(kernels.RBF(lengthscale=2.0), 0.05, num_classes=2)
-    posterior = model.condition(np.array([[-3.0], [1.0]]), np.array([0, 1]))
-    link = ClassLink(jnp.log(10.0), jnp.ones(()), jnp.log(jnp.full(2, 0.5)))
-    before, after = posterior.predict(pool)[0], jax.jit(self_train)(posterior, link, pool)(pool)
-    wrong = [np.sum(mean.argmax(axis=1) != (pool[:, 0] > 0)) for mean in (before, after)]
-    assert wrong == [4, 0]

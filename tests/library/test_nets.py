@@ -94,8 +94,10 @@ def shapes_of(module, *inputs):
     return outputs, jax.tree.leaves(variables["params"])
 
 
-@pytest.mark.parametrize("shape", [(28, 28, 1), (9, 14, 2), (1, 1, 3)])
-@pytest.mark.parametrize("dtype", [None, jnp.bfloat16])
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((28, 28, 1), jnp.bfloat16), ((9, 14, 2), None), ((1, 1, 3), jnp.bfloat16), ((1, 1, 3), None)],
+)
 def test_networks_take_any_image_shape(shape, dtype):
     images, labels = jnp.zeros((2, *shape)), jnp.zeros(2, int)
     cases = [
@@ -115,6 +117,16 @@ def test_networks_take_any_image_shape(shape, dtype):
         outputs, params = shapes_of(module, *inputs)
         assert (outputs.shape, outputs.dtype) == (expected, jnp.float32)
         assert {leaf.dtype for leaf in params} == {jnp.dtype("float32")}
+
+
+@pytest.mark.parametrize(
+    "network", ["DropoutCNN", "FastCNN", "ResNet18", "ResNetpa", "SmallCNN", "WideResNet"]
+)
+def test_a_network_declares_whether_it_has_batch_statistics(network):
+    depth = {"ResNetpa": {"num_blocks": 1}, "WideResNet": {"depth": 10}}.get(network, {})
+    classifier = nets.as_classifier(getattr(nets, network)(3, **depth))
+    _, state = jax.eval_shape(classifier.init, KEY, jnp.zeros((1, 4, 4, 1)))
+    assert classifier.has_batch_statistics == ("batch_stats" in state)
 
 
 def test_the_papers_networks_have_their_known_sizes():

@@ -8,13 +8,22 @@ import optax
 import pytest
 import scipy.stats
 
-from bda_jax import Authenticator, Batch, Classifier, Generator, algorithms, augmentations, nets
+from bda_jax import (
+    Authenticator,
+    Batch,
+    Classifier,
+    Generator,
+    algorithms,
+    augmentations,
+    nets,
+    warps,
+)
 from bda_jax.algorithms.held_out_authentication import held_out_loss
-from bda_jax.generators import warps
 from tests import tiny
 
 KEY = jax.random.key(0)
 KEYS = jax.random.split(KEY, 2000)
+ALL_MIXED = augmentations.with_mixing(None, 1.0)
 INDIFFERENT = Classifier(
     lambda key, images: (jnp.zeros(()), {}),
     lambda params, state, keys, images, mask, train: (jnp.zeros((1, len(images), 2)), state),
@@ -98,7 +107,7 @@ def test_at_full_weight_the_classifier_is_trained_on_samples_only(float64):
     classifier = nets.as_classifier(tiny.Net(tiny.CLASSES, regularised=False))
     states, batch = [], tiny.batch(6)
     for weight in 1.0, lambda step: 1.0:
-        options = {"generator": warps.warp_generator(tiny.CLASSES), "mixed_share": 0.5}
+        options = {"generator": warps.warp_generator(tiny.CLASSES), "augmentation": ALL_MIXED}
         algorithm = tiny.algorithm(
             "gmcem", classifier=classifier, synthetic_weight=weight, **options
         )
@@ -140,8 +149,8 @@ def gaussian_levels(side):
     ("ratio", "options"),
     [
         (1, {}),
-        (1, {"mixed_share": 1.0}),
-        (3, {"mixed_share": 1.0}),
+        (1, {"augmentation": ALL_MIXED}),
+        (3, {"augmentation": ALL_MIXED}),
         (1, {"estimator": "pathwise"}),
         (1 / 2, {"estimator": "pathwise"}),
     ],
@@ -253,12 +262,12 @@ def test_it_learns_whether_images_have_a_way_up(largest, low, high):
 
 def test_the_authenticator_never_learns_from_held_out_images():
     algorithm = tiny.algorithm("gmcem", generator=warps.warp_generator(3), held_out_fraction=0.5)
-    batch, step = tiny.batch(12), jax.jit(algorithm.step)
+    batch, step = tiny.batch(12), jax.jit(lambda *inputs: algorithm.step(*inputs)[0].authenticator)
     state = algorithm.init(KEY, batch)
 
     def unseen_rows(key):
         def learned(images):
-            updated = step(key, state, batch._replace(images=images))[0].authenticator
+            updated = step(key, state, batch._replace(images=images))
             return jax.flatten_util.ravel_pytree(updated)[0]
 
         usual = learned(batch.images)

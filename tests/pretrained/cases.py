@@ -13,13 +13,34 @@ _TINY = {
     "patch_size": 14,
     "image_size": 70,
 }
+_TOWER = {
+    "hidden_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 24,
+}
 RANDOM = {
     "dinov2": _TINY | {"model_type": "dinov2"},
     "swiglu": _TINY | {"model_type": "dinov2", "use_swiglu_ffn": True},
     "registers": _TINY | {"model_type": "dinov2_with_registers", "num_register_tokens": 3},
     "resnet18": {"architecture": "resnet18"},
+    "siglip": {
+        "model_type": "siglip",
+        "vision_config": _TOWER | {"patch_size": 14, "image_size": 70},
+        "text_config": _TOWER | {"vocab_size": 12, "max_position_embeddings": 8},
+    },
 }
-PUBLISHED = "facebook/dinov2-small", "facebook/dinov2-with-registers-small", "timm/resnet18.a1_in1k"
+SIGLIP = "google/siglip-base-patch16-224"
+PUBLISHED = (
+    "facebook/dinov2-small",
+    "facebook/dinov2-with-registers-small",
+    "timm/resnet18.a1_in1k",
+    SIGLIP,
+)
+PROMPTS = "{}", "a photo of {}", "a photo of a {}"
+CLASS_NAMES = "Sea_Lion", " T-shirt/top <b>", "CAFÉ 猫 (2)", "sea " * 70
+WORDS = "<unk>", "</s>", "a", "photo", "of", "sea", "lion", "tshirttop", "b", "café", "猫", "2"
+"""The tiny SigLIP's vocabulary."""
 
 
 def images():

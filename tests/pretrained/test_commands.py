@@ -18,9 +18,10 @@ from launch import evaluate, export, predict, predictor
 from launch.configs import named
 from launch.data import splits
 from launch.data.arrays import Split
+from launch.data.examples import Dataset, Examples
 from launch.estimator import ImageClassifier, UserError
+from launch.inference import sample_quality
 from launch.runtime import backbones
-from launch.training import sample_quality
 from tests import tiny
 from tests.commands.running import TINY, train
 from tests.pretrained import cases
@@ -32,25 +33,12 @@ IMAGES[np.arange(18), ..., 2 - LABELS] += 150
 
 
 @pytest.fixture(scope="module")
-def backbone(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("backbone")
-    (folder / "config.json").write_text(json.dumps(cases.RANDOM["dinov2"]))
-    save_file(cases.random_arrays("dinov2"), folder / "model.safetensors")
-    return folder
-
-
-@pytest.fixture(scope="module")
 def photos(tmp_path_factory):
     folder = tmp_path_factory.mktemp("photos")
     for row, (image, name) in enumerate(zip(IMAGES, NAMES[LABELS], strict=True)):
         (folder / name).mkdir(exist_ok=True)
         Image.fromarray(image).save(folder / name / f"{row:02}.png")
     return folder
-
-
-@pytest.fixture(scope="module")
-def settings(backbone):
-    return {"backbone": str(backbone), "resolution": 28, "batch_size": 10}
 
 
 @pytest.fixture(scope="module")
@@ -71,14 +59,6 @@ def test_every_label_trains_and_is_scored_by_leave_one_out(workdir, capsys):
     assert "Scores by leave-one-out" in (workdir / "report.html").read_text()
     evaluate.main([f"--workdir={workdir}"])
     assert json.loads(capsys.readouterr().out) == result
-
-
-def test_checkpoints_hold_no_backbone_and_resume(workdir, photos, settings, tmp_path):
-    assert not list((workdir / "checkpoints").rglob("*backbone*"))
-    copy = shutil.copytree(workdir, tmp_path / "copy")
-    shutil.rmtree(copy / "checkpoints" / "2")
-    resumed = train("pretrained_tick", photos, copy, **settings)
-    assert resumed["nlpd"] == json.loads((workdir / "result.json").read_text())["nlpd"]
 
 
 def test_other_weights_are_refused(workdir, photos, backbone, settings, tmp_path):
@@ -113,7 +93,7 @@ def test_predict_and_export_agree_at_any_batch_size(workdir, photos, tmp_path):
         np.testing.assert_allclose(exported.call(images[:count]), expected[:count], atol=1e-4)
 
 
-def test_the_estimator_is_the_command_and_leaves_nothing(
+def test_the_estimator_is_the_command_and_leaves_nothing_here(
     workdir, photos, settings, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
@@ -160,7 +140,7 @@ def test_the_probe_cross_validates(settings):
 
 def test_fine_tuning_moves_the_backbone(photos, settings, tmp_path):
     train("pretrained_gmcem_warp", photos, tmp_path, **settings, steps=3, use_all_labels=True)
-    tuned = ImageClassifier.load(tmp_path)._checkpoint.state.classifier.params["backbone"]
+    tuned = ImageClassifier.load(tmp_path)._predictor.learned.state.classifier.params["backbone"]
     before = backbones.load(settings["backbone"])[1]
     change = np.abs(tuned["params"]["patches"]["kernel"] - before["params"]["patches"]["kernel"])
     assert 0 < change.max() < 1e-3
@@ -178,7 +158,7 @@ def test_sizes_that_are_given_are_still_held_out(photos):
     for given, sizes in ({}, [18, 0, 0]), ({"val_size": 3, "test_size": 6}, [9, 3, 6]):
         data = splits.load(named("small_plain", data=str(photos), use_all_labels=True, **given))
         assert [len(split.labels) for split in data[:3]] == sizes
-        assert len({*data.train_ids, *data.test_ids}) == sizes[0] + sizes[2]
+        assert len({*data.train.ids.tolist(), *data.test.ids.tolist()}) == sizes[0] + sizes[2]
 
 
 def test_the_estimator_learns_from_images_of_label_minus_one(settings, tmp_path):
@@ -189,12 +169,14 @@ def test_the_estimator_learns_from_images_of_label_minus_one(settings, tmp_path)
     assert pooled.score(IMAGES, NAMES[LABELS]) == 1
     reopened = ImageClassifier.load(tmp_path)
     np.testing.assert_array_equal(reopened.predict_proba(IMAGES), pooled.predict_proba(IMAGES))
-    kept = reopened._checkpoint.state.classifier.params.self_trained.inputs
-    assert len(np.unique(kept, axis=0)) == 18
+    assert len(reopened._predictor.fit.posterior.landmarks) == 12
 
 
 def test_the_samples_are_scored_on_a_backbones_features(backbone):
-    real, data = Split(IMAGES, LABELS), splits.Dataset(*[Split(IMAGES, LABELS)] * 3, None, [], [])
+    real, data = (
+        Split(IMAGES, LABELS),
+        Dataset(Examples.of(IMAGES[:0]), *[Examples.of(IMAGES, LABELS)] * 2, None),
+    )
     same, inverted = (
         sample_quality.scores(samples, data, str(backbone))
         for samples in (real, real._replace(images=255 - IMAGES))

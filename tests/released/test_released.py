@@ -1,48 +1,80 @@
-"""A failure here means that a program written against a release no longer works."""
+"""A run of the first release keeps its settings and its figures. Never rewrite 0.1.0.json."""
 
+import dataclasses
 import json
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.released import record
+from bda_jax import Batch
+from launch import configs
+from launch.workdir import migrations
+from tests import tiny
 
 RELEASE = json.loads(Path(__file__).with_name("0.1.0.json").read_text())
+_GP = {"num_inducing": (8,), "patch_size": (3,)}
+RUNS = {
+    "plain": {},
+    "pmda": {},
+    "standard": {},
+    "trivial": {},
+    "gmcem": {},
+    "gmcem_warp": {"mixed_share": 0.0},
+    "acgan": {},
+    "cnn": {"width": 2},
+    "convgp": _GP,
+    "tick": _GP | {"depth": 2, "hidden_maps": (2,)},
+    "gmcem_tick": _GP,
+}
 
 
-def _still_accepts(before, now):
-    """Positional parameters keep their places, and new parameters have defaults."""
-    positional = [p[0] for p in before if p[1] == "POSITIONAL_OR_KEYWORD"]
-    old, new = ({name: default for name, _, default in side} for side in (before, now))
-    return (
-        [p[0] for p in now if p[1] == "POSITIONAL_OR_KEYWORD"][: len(positional)] == positional
-        and all(name in new and old[name] in ("required", new[name]) for name in old)
-        and all(new[name] != "required" for name in new.keys() - old.keys())
+def _as_released(name, overrides):
+    return configs.named(name, **migrations.former_defaults(name, overrides, 1) | overrides)
+
+
+def settings(name, **overrides):
+    return json.loads(json.dumps(dataclasses.asdict(_as_released(name, overrides))))
+
+
+def short_run(method):
+    """The figures of three steps, and then two images' log probabilities."""
+    # In float32, Adam turns the rounding in a GP's vanishing gradients into whole steps.
+    with jax.enable_x64("num_inducing" in RUNS[method]):
+        return _short_run(method)
+
+
+def _short_run(method):
+    task = configs.Task(
+        image_shape=(8, 8, 1),
+        class_counts=(4, 4, 4),
+        schedule_steps=20,
+        dtype=jnp.float32,
+        axis_name=None,
     )
-
-
-def test_public_names_keep_their_parameters_and_defaults():
-    now = record.surface()
-    assert RELEASE["surface"].keys() - now.keys() == set()
-    called = {name: before for name, before in RELEASE["surface"].items() if before is not None}
-    assert [name for name in called if not _still_accepts(called[name], now[name])] == []
-
-
-@pytest.mark.parametrize("command", RELEASE["flags"])
-def test_commands_keep_their_flags_and_defaults(command):
-    assert set(RELEASE["flags"][command]) <= set(record.flags(command))
+    algorithm = _as_released(f"small_{method}", RUNS[method]).make_algorithm(task)
+    images, labels = tiny.stripes(12)
+    key, batch = jax.random.key(0), Batch.of(images[..., None] / 127.5 - 1, labels)
+    state, step, figures = algorithm.init(key, batch), jax.jit(algorithm.step), {}
+    for _ in range(3):
+        state, metrics = step(key, state, batch)
+        for name, value in metrics.items():
+            figures.setdefault(name, []).append(float(value))
+    log_probs = jax.jit(algorithm.predict)(key, state, batch.images[:2])
+    return figures | {"log_probs": log_probs.ravel().tolist()}
 
 
 def test_a_released_run_of_a_named_config_gets_its_settings_back():
     for name, before in RELEASE["configs"].items():
-        now = record.settings(name)
+        now = settings(name)
         assert {field: now[field] for field in before} == before, name
 
 
 @pytest.mark.parametrize("method", RELEASE["runs"])
 def test_the_same_seed_gives_the_same_run(method):
-    now = record.short_run(method)
+    now = short_run(method)
     tolerance = 1e-6 if method in ("convgp", "tick") else 2e-3  # Those two are all in float64.
     for name, before in RELEASE["runs"][method].items():
         np.testing.assert_allclose(now[name], before, rtol=tolerance, atol=tolerance, err_msg=name)

@@ -1,1 +1,0 @@
-"""Generators that are not networks on noise."""

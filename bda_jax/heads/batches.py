@@ -1,0 +1,58 @@
+"""Compiled functions over any number of inputs. Batches have one size, so each compiles once."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float, Int
+
+from bda_jax.heads.fit import Inputs
+
+_TILE = 64
+_compiled = functools.cache(jax.jit)
+
+
+def padded_batches(
+    inputs: Inputs, rows: Int[np.ndarray, " N"], size: int
+) -> Iterator[tuple[np.ndarray, Any]]:
+    """Each batch's rows, and its inputs with zeros after them up to `size`."""
+    for first in range(0, len(rows), size):
+        own = np.asarray(inputs[some := rows[first : first + size]])
+        yield some, np.pad(own, [(0, size - len(own))] + [(0, 0)] * (own.ndim - 1))
+
+
+def in_batches(
+    function: Callable[..., Any], model: Any, inputs: Inputs, rows: Int[np.ndarray, " N"]
+) -> Any:
+    """`function(model, inputs[rows])`, whose arrays have a row for each input."""
+    parts = (_compiled(function)(model, x) for _, x in padded_batches(inputs, rows, _TILE))
+    joined = jax.tree.map(lambda *each: np.concatenate(each), *map(jax.device_get, parts))
+    return jax.tree.map(lambda whole: whole[: len(rows)], joined)
+
+
+def in_tiles(
+    function: Callable[..., Any], kernel: Any, x: Inputs, y: Inputs | None = None
+) -> Float[np.ndarray, "N M ..."]:
+    """`function(kernel, x, y)`. Without `y` it is symmetric, and half of it is computed."""
+    z = x if y is None else y
+    columns = [(at, jax.device_put(b)) for at, b in padded_batches(z, np.arange(len(z)), _TILE)]
+    kernel, tile = jax.device_put(kernel), columns[0][1]
+    shape = _compiled(function).eval_shape(kernel, tile, tile)
+    whole = np.empty((len(x), len(z), *shape.shape[2:]), shape.dtype)
+    of_rows = columns if y is None else padded_batches(x, np.arange(len(x)), _TILE)
+    for count, (rows, a) in enumerate(of_rows, 1):
+        own = list(itertools.islice(columns, count if y is None else None))
+        blocks = [_compiled(function)(kernel, a, b) for _, b in own]
+        for (others, _), block in zip(own, jax.device_get(blocks), strict=True):
+            whole[np.ix_(rows, others)] = block = block[: len(rows), : len(others)]
+            if y is None:
+                whole[np.ix_(others, rows)] = block.swapaxes(0, 1)
+    return whole
+
+
+def covariance(kernel: Any, x: Any, y: Any) -> Any:
+    """A `function` for `in_tiles`."""
+    return kernel(x, y)

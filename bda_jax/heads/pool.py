@@ -1,0 +1,153 @@
+"""EM for the missing labels of an exact GP classifier, at a cost linear in their number."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+from jaxtyping import Array, ArrayLike, Float, Int
+from scipy.special import betainc, softmax
+
+from bda_jax._core.groups import can_be_held_out, folds, shares
+from bda_jax.gp.exact import ExactGP, ExactPosterior, moments
+from bda_jax.gp.held_out import blocks_of, leave_groups_out
+from bda_jax.heads.batches import covariance, in_tiles
+from bda_jax.heads.exact import solved
+from bda_jax.heads.fit import Fit, Inputs, Labelling
+from bda_jax.kernels.distances import matmul
+from bda_jax.kernels.pytree import PyTree
+
+_MOST_LANDMARKS = 512
+_ITERATIONS = 8
+_FOLDS = 10
+_NOISE = 0.5
+"""Of an inferred label, as a fraction of the prior's variance over the inputs."""
+_LOGIT_SCALE = 15.0
+_SKEW = 15.0
+_BALANCING_STEPS = 2
+"""Sinkhorn's iteration is stopped early, since the pool's frequencies are only an estimate."""
+_LUCK = 0.07
+_JITTER = 1e-3
+_ABSENT = 1e6
+"""A noise variance under which a label counts for nothing."""
+
+
+class SelfTrained(PyTree):
+    """The mean k(x, [labelled inputs; landmarks]) alpha, with the labelled examples' variance."""
+
+    labelled: ExactPosterior
+    landmarks: Float[ArrayLike, "M ..."]
+    alpha: Float[Array, "Z K"]
+
+    @property
+    def prior(self) -> ExactGP:
+        return self.labelled.prior
+
+    def predict(self, x: ArrayLike) -> tuple[Float[Array, "N K"], Float[Array, "N K"]]:
+        parts = [self.prior.kernel(z, x) for z in (self.labelled.inputs, self.landmarks)]
+        return matmul(jnp.concatenate(parts).T, self.alpha), self.labelled.predict(x)[1]
+
+
+def can_guide(fit: Fit, labelling: Labelling) -> bool:
+    """False if the held-out predictions are no better than chance, so EM would only add noise."""
+    is_fair, weights = can_be_held_out(*labelling[:2]), shares(labelling.groups)
+    is_right = fit.left_out.log_probs.argmax(axis=1) == labelling.labels
+    right, wrong = (weights[is_fair & part].sum() for part in (is_right, ~is_right))
+    by_luck = betainc(right, wrong + 1, 1 / labelling.num_classes) if right else float(wrong > 0)
+    return bool(by_luck < _LUCK)
+
+
+def self_trained(
+    fit: Fit,
+    gram: Float[np.ndarray, "N N"],
+    labelling: Labelling,
+    pool: Inputs,
+    prior_mean: Any = 0.0,
+) -> Fit:
+    """`fit`, with its mean given the `pool` too, whose labels are inferred around `prior_mean`.
+
+    The mean lies in the span of the labelled examples and up to 512 of the pool's. A held-out
+    prediction comes from an EM that never saw the example's fold.
+    """
+    kernel, inputs = fit.posterior.prior.kernel, fit.posterior.inputs
+    noise = float(fit.posterior.prior.noise_variance)
+    chosen = np.sort(np.random.RandomState(0).permutation(len(pool))[:_MOST_LANDMARKS])
+    landmarks = np.asarray(pool[chosen])
+    cross = in_tiles(covariance, kernel, pool, np.concatenate([inputs, landmarks]))
+    alpha: Any
+    alpha, mean = inferred(gram, noise, cross, chosen, labelling, prior_mean)
+    held_out = moments(mean + labelling.prior_mean, fit.left_out.variance)
+    calibration = labelling.calibrated(fit.left_out.rows, *held_out)
+    return Fit(SelfTrained(fit.posterior, landmarks, alpha), *calibration, fit.log_evidence)
+
+
+def inferred(
+    gram: Float[np.ndarray, "N N"],
+    noise: float,
+    cross: Float[np.ndarray, "U Z"],
+    landmarks: np.ndarray,
+    labelling: Labelling,
+    prior_mean: Any = 0.0,
+) -> tuple[Float[np.ndarray, "Z K"], Float[np.ndarray, "N K"]]:
+    """The mean's alpha, and the labelled examples' held-out means.
+
+    The E-step gives each example of the pool its class probabilities given all the others. The
+    M-step regresses on those, with more noise than on a label. Given the pool's targets T, the
+    weights on the features psi = R^-1 k(Z, x), with R R^T = Kzz + Kzu Kuz / s, are N(psi^T T / s,
+    I). The labels then condition that as an exact GP, so only they differ between folds.
+    """
+    count, targets = len(gram), labelling.targets
+    of_labelled = np.hstack([gram, cross[landmarks, :count].T])
+    among = np.vstack([of_labelled, cross[landmarks]]).astype(np.float64)
+    pool_noise = noise + _NOISE * (among.diagonal().mean() - among.mean())
+    among += _JITTER * pool_noise * np.eye(len(among))
+    for part in np.array_split(cross, len(cross) // 4096 + 1):
+        among += np.matmul(part.T, part, dtype=np.float64) / pool_noise
+    inverse = scipy.linalg.inv(scipy.linalg.cholesky(among)).astype(np.float32)
+    known, unknown = of_labelled @ inverse, cross @ inverse
+    prior, between, spread = (
+        known @ known.T + noise * np.eye(count),
+        unknown @ known.T,
+        np.sum(unknown**2, axis=1),
+    )
+
+    def em(is_absent: np.ndarray) -> Float[np.ndarray, "Z K"]:
+        """The weights' mean given the pool's inferred labels alone."""
+        absent = np.diag(_ABSENT * is_absent)
+        precision = solved(prior + absent, targets).precision
+        leverage = (spread - np.sum(between @ precision * between, axis=1)) / pool_noise
+        rest = np.maximum(1 - leverage, 1e-3)[:, None, None]
+        mean: Any = cross[:, :count] @ solved(gram + noise * np.eye(count) + absent, targets).alpha
+        counts = np.bincount(labelling.labels[~is_absent], minlength=labelling.num_classes)
+        for _ in range(_ITERATIONS):
+            guesses = _probabilities(mean + prior_mean, counts) - 1 / len(counts) - prior_mean
+            weights = (unknown.T @ guesses / pool_noise).astype(np.float32)
+            mean = unknown @ weights + between @ (precision @ (targets - known @ weights))
+            mean, _ = leave_groups_out(guesses, guesses - mean, lambda at: rest[at[:, 0]], None)
+        return weights
+
+    precision, held_out = solved(prior, targets).precision, np.empty_like(targets)
+    fold_of = folds(*labelling[:2], _FOLDS)
+    for fold in np.unique(fold_of):
+        alpha = precision @ (targets - known @ em(is_out := fold_of == fold))
+        means, _ = leave_groups_out(targets, alpha, blocks_of(precision), labelling.groups)
+        held_out[is_out] = np.asarray(means)[is_out]
+    weights = em(np.zeros(count, bool))
+    return inverse @ (weights + known.T @ (precision @ (targets - known @ weights))), held_out
+
+
+def _probabilities(
+    mean: Float[np.ndarray, "U K"], counts: Int[np.ndarray, " K"]
+) -> Float[np.ndarray, "U K"]:
+    """The softmax, moved towards an estimate of the pool's own class frequencies.
+
+    That is b (q / b)^t, for the labels' frequencies b and the predicted ones q. With d = KL(q, b),
+    t = 15 d / (1 + 15 d): a small difference is more likely the model's bias than the pool's skew.
+    """
+    logits, labelled = _LOGIT_SCALE * mean, (counts + 0.5) / np.sum(counts + 0.5)
+    predicted = softmax(logits, axis=1).mean(axis=0) + 1e-9
+    divergence = _SKEW * predicted @ np.log(predicted / labelled)
+    frequencies = labelled * (predicted / labelled) ** (divergence / (1 + divergence))
+    for _ in range(_BALANCING_STEPS):
+        logits = logits + np.log(frequencies / (softmax(logits, axis=1).mean(axis=0) + 1e-9))
+    return softmax(logits, axis=1)

@@ -1,0 +1,70 @@
+"""Where a `token_gp` sees the evidence for a class, and which training images it leans on."""
+
+from typing import Any
+
+import jax
+import numpy as np
+import scipy.linalg
+from jaxtyping import Bool, Float, Int
+
+from bda_jax.gp import ExactPosterior, SparsePosterior
+from bda_jax.heads.batches import covariance, in_tiles
+from bda_jax.heads.fit import Fit
+from bda_jax.heads.pool import SelfTrained
+
+_by_patch = jax.jit(lambda kernel, x, z: kernel.by_patch(x, z))
+
+
+def _exact(fit: Fit) -> Any:
+    posterior = getattr(fit.posterior, "residual", fit.posterior)
+    return posterior.labelled if isinstance(posterior, SelfTrained) else posterior
+
+
+def _without(posterior: ExactPosterior, solved: np.ndarray, is_absent: np.ndarray) -> np.ndarray:
+    """From columns C^-1 b to what they would be without each one's absent examples."""
+    for column, out in zip(solved.T, is_absent, strict=True):
+        if out.any():
+            units = np.arange(len(out))[:, None] == np.flatnonzero(out)
+            precision = scipy.linalg.cho_solve((posterior.factor, True), units)
+            column -= precision @ np.linalg.solve(precision[out], column[out])
+    return solved
+
+
+def example_weights(
+    fit: Fit, x: Float[np.ndarray, "B L T D"], is_absent: Bool[np.ndarray, "B N"]
+) -> Float[np.ndarray, "B N"] | None:
+    """C^-1 k, the weight of each training label in the mean at `x`; None for a sparse GP."""
+    if not isinstance(posterior := _exact(fit), ExactPosterior):
+        return None
+    between = in_tiles(covariance, posterior.prior.kernel, posterior.inputs, x)
+    solved = scipy.linalg.cho_solve((posterior.factor, True), between)
+    return _without(posterior, solved, is_absent).T
+
+
+def support_maps(
+    fit: Fit,
+    x: Float[np.ndarray, "B L T D"],
+    classes: Int[np.ndarray, " B"],
+    is_absent: Bool[np.ndarray, "B N"],
+    shape: tuple[int, int],
+) -> Float[np.ndarray, "B h w"]:
+    """Each patch's part of the labelled examples' latent mean for a class, spread around its place.
+
+    A map's sum is that mean, less the part of the class tokens, which have no place. An exact GP
+    leaves out the examples that are absent.
+    """
+    if isinstance(posterior := _exact(fit), SparsePosterior):
+        kernel, z = posterior.features.kernel, posterior.features.inducing
+        alpha = np.asarray(posterior.features.inverses[0]).T @ np.asarray(posterior.weights)
+        alpha = alpha[:, classes]
+    else:
+        kernel, z = posterior.prior.kernel, posterior.inputs
+        alpha = _without(posterior, np.asarray(posterior.alpha)[:, classes], is_absent)
+    parts, places = jax.device_get(_by_patch(kernel, x, z))
+
+    def spread(axis: int) -> Float[np.ndarray, "B P _"]:
+        gaps = (np.arange(shape[axis]) + 0.5) / shape[axis] - places[..., axis, None]
+        bumps = np.exp(-2 * (gaps / np.maximum(places[..., 2:], 1.5 / shape[axis])) ** 2)
+        return bumps / bumps.sum(axis=2, keepdims=True)
+
+    return spread(0).mT @ (np.einsum("bpn,nb->bp", parts, alpha)[..., None] * spread(1))

@@ -1,0 +1,89 @@
+"""Further images, prepared as a run's own were: to predict, to score, or as an unlabelled pool."""
+
+import dataclasses
+import hashlib
+from typing import Any
+
+import numpy as np
+
+from launch.configs import Config, RunConfig
+from launch.data import arrays, grouping, labels, sources
+from launch.data.arrays import GUESSED, Columns, Images, Pictures
+from launch.data.examples import Dataset, Description, Examples, Pixels
+from launch.data.preparation import Survey
+from launch.runtime.console import UserError, notice
+
+
+def prepared_like(images: Images | list[np.ndarray], like: Description, where: str) -> Pixels:
+    if like.former_reading and isinstance(images, Pictures):
+        keeps_bands = like.former_reading > 1 or like.image_shape[2] not in (1, 3)
+        images = dataclasses.replace(images, keeps_bands=keeps_bands, as_released=True)
+    survey = Survey(images, where)
+    if resizing := survey.resizing(like.image_shape):
+        notice(resizing)
+    return survey.like(like.image_shape, like.pixel_range)
+
+
+def unlabelled(
+    source: str, like: Description, columns: Columns = GUESSED
+) -> tuple[list[str], Pixels]:
+    """The ids and images of a source, in its order."""
+    images = sources.read_unlabelled(source, columns=columns)
+    return arrays.ids_of(images), prepared_like(images, like, source)
+
+
+def labelled(
+    source_name: str, split_name: str, like: Description, columns: Columns = GUESSED
+) -> Examples:
+    """A split of another source. A lone split is always used."""
+    source = sources.read(source_name, columns)
+    if len(source.splits) == 1:
+        (split_name,) = source.splits
+        notice(f"{source_name} has no splits: all of it is scored.")
+    if split_name not in source.splits:
+        raise UserError(
+            f"{source_name} has no {split_name} split, only {', '.join(source.splits)}."
+        )
+    raw = source.splits[split_name]
+    numbers = labels.numbered_like(raw, source.class_names, like.class_names, like.class_labels)
+    images = prepared_like(raw.images, like, raw.where)
+    examples = Examples.of(images, numbers, arrays.ids_of(raw.images), raw.is_random)
+    return grouping.of_source([examples], [raw.groups])[0]
+
+
+def with_pool(
+    data: Dataset, config: RunConfig, given: Any = None, of_source: Images | None = None
+) -> Dataset:
+    """`data` with the pool that is `given`, or in `config.unlabelled`, or else `of_source`.
+
+    The run's own images are left out, so the labelled source can be the pool too, and the scores
+    are still of images that training never saw.
+    """
+    if not config.unlabelled and of_source is None:
+        return data
+    try:
+        config.check_pool(len(data.train))
+    except UserError as error:
+        if config.unlabelled:
+            raise
+        notice(f"Not using the {len(of_source):,} unlabelled images of {config.data}. {error}")  # type: ignore[arg-type]
+        return data
+    if config.unlabelled and given is None:
+        columns, as_released = Columns(config.file_column), not data.description.is_split_by_group
+        given = sources.read_unlabelled(config.unlabelled, "train", columns, as_released)
+    given = of_source if given is None else given
+    offered = Examples.of(prepared_like(given, data.description, "The unlabelled images"))
+    known = np.concatenate([part.digests for part in data[:3]])
+    pool = offered.take(~np.isin(offered.digests, known))
+    own = f" {len(offered) - len(pool):,} are in the run's own splits." * (len(pool) < len(offered))
+    notice(f"{len(pool):,} unlabelled images, of the {len(offered):,} given.{own}")
+    if len(pool) == 0 and isinstance(config, Config) and config.unlabelled:
+        raise UserError(
+            f"Every image of config.unlabelled ({config.unlabelled}) is one of the run's training, "
+            "validation or test images. Give other images, or label fewer with config.train_size."
+        )
+    description = data.description._replace(
+        num_unlabelled=len(pool),
+        unlabelled_fingerprint=hashlib.sha256(pool.images.data).hexdigest(),
+    )
+    return data._replace(description=description, pool=pool) if len(pool) else data

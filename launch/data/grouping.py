@@ -1,0 +1,63 @@
+"""Which images belong together: by a table's column, and as near copies of each other."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Int
+
+from bda_jax.metrics import copies
+from launch.data.examples import Dataset, Examples
+from launch.runtime.console import notice
+
+_MOST_NAMED = 20
+
+
+def _naming(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED:,} more" * (len(names) > _MOST_NAMED)
+    return ", ".join(names[:_MOST_NAMED]) + more
+
+
+def with_copies(parts: Sequence[Examples], found: Int[np.ndarray, " N"]) -> list[Examples]:
+    """The parts, with their groups joined by those of near copies, which run through all parts."""
+    labels, ids, groups = (
+        np.concatenate([getattr(part, name) for part in parts])
+        for name in ("labels", "ids", "groups")
+    )
+    joined = copies.joined(groups, found)
+    if merged := len(np.unique(groups)) - len(np.unique(joined)):
+        notice(
+            f"{merged:,} images are copies or near copies of others. Each stays with its own in "
+            "every split, and they are left out together."
+        )
+        is_mixed = np.bincount(np.unique([found, labels], axis=1)[0]) > 1
+        if mixed := [" = ".join(ids[found == group][:4]) for group in np.flatnonzero(is_mixed)]:
+            notice(f"Warning: these near copies have different labels: {_naming(mixed)}.")
+    ends = np.cumsum([len(part) for part in parts])
+    return [
+        dataclasses.replace(part, groups=own)
+        for part, own in zip(parts, np.split(joined, ends[:-1]), strict=True)
+    ]
+
+
+def of_source(parts: Sequence[Examples], given: Sequence[np.ndarray | None]) -> list[Examples]:
+    """A source's splits, grouped by their pixels and by the text that it gives for each image."""
+    texts = [np.full(len(p), "") if t is None else t for p, t in zip(parts, given, strict=True)]
+    names, numbers = np.unique(np.concatenate(texts), return_inverse=True)
+    groups = np.where(names[numbers] == "", len(names) + np.arange(len(numbers)), numbers)
+    ends = np.cumsum([len(part) for part in parts])
+    parts = [
+        dataclasses.replace(part, groups=own)
+        for part, own in zip(parts, np.split(groups, ends[:-1]), strict=True)
+    ]
+    near = copies.pixel_copies(np.concatenate([part.images for part in parts]))
+    return with_copies(parts, near)
+
+
+def announce_seen(data: Dataset) -> None:
+    for name, part in ("validation", data.val), ("test", data.test):
+        if len(seen := part.ids[data.is_seen(part)]):
+            notice(
+                f"{len(seen):,} of the {len(part):,} {name} images are copies of training images, "
+                f"or share a group with one, and are left out of the scores: {_naming([*seen])}."
+            )

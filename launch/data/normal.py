@@ -1,0 +1,50 @@
+"""A source for a model of normal images alone. Any others test it."""
+
+import numpy as np
+
+from launch.configs import PretrainedAnomalyConfig
+from launch.data import labels, splits
+from launch.data.arrays import Source
+from launch.data.examples import Dataset, Description, Examples
+from launch.runtime.console import UserError
+
+CLASSES = "normal", "anomalous"
+_USUAL_NAMES = "good", "normal", "ok"
+
+
+def _normal_class(names: tuple[str, ...], chosen: str, where: str) -> str:
+    usual = [name for name in names if name.lower() in _USUAL_NAMES or len(names) == 1]
+    if chosen in names or (not chosen and len(usual) == 1):
+        return chosen or usual[0]
+    raise UserError(
+        f"{where} has the classes {', '.join(map(repr, names[:20]))}. Set config.normal_class to "
+        "the one without defects."
+    )
+
+
+def load(config: PretrainedAnomalyConfig, source: Source, like: Description | None) -> Dataset:
+    """The training split's normal images train, with the label 0. All other images test."""
+    where = splits.training_split(source, config).where
+    found = {x: labels.find_classes(raw, source.class_names) for x, raw in source.splits.items()}
+    normal = _normal_class(found["train"].names, config.normal_class, where)
+    # A flat training folder has no name that the other splits could share.
+    named = {name for classes in found.values() for name in classes.names}
+    also = named & {*_USUAL_NAMES} if found["train"].names == ("normal",) else set()
+    numbers = {
+        split: np.isin(x.names, [normal, *also], invert=True).astype(np.int32)[x.of_image]
+        for split, x in found.items()
+    }
+    parts, like = splits.prepared(source, config, like, (CLASSES, CLASSES), numbers)
+    whole = Examples.joined(parts.values())
+    trains = np.concatenate([(x.labels == 0) & (split == "train") for split, x in parts.items()])
+    train, test = (
+        whole.take(splits.subset(whole, np.flatnonzero(rows), getattr(config, size), size))
+        for rows, size in ((trains, "train_size"), (~trains, "test_size"))
+    )
+    masks = {
+        name: mask
+        for split, raw in source.splits.items()
+        for name, mask in zip(parts[split].ids, raw.masks or (), strict=False)
+        if mask
+    }
+    return splits.dataset(train, test.take(np.arange(0)), test, like)._replace(masks=masks)

@@ -1,0 +1,1 @@
+"""From prepared images to what a model takes: pixels, or a frozen backbone's cached tokens."""

@@ -1,0 +1,96 @@
+"""Tokens on disk, a file for each image. A fault in the cache costs time, and never a result."""
+
+import contextlib
+import hashlib
+import io
+import json
+import os
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from launch.runtime.console import UserError
+from launch.runtime.storage import cache_dir, replacing
+
+_BOUND = "BDA_JAX_TOKEN_CACHE_GB"
+_DEFAULT_GIGABYTES = 5
+_CLAIMS = 20
+"""A job counts the cache again after writing this fraction of it, since others write too."""
+
+
+def _bound() -> int:
+    text = os.environ.get(_BOUND) or _DEFAULT_GIGABYTES
+    try:
+        return max(round(float(text) * 1e9), 0)
+    except (ValueError, OverflowError):
+        raise UserError(f"{_BOUND} must be a number of gigabytes, given {text!r}.") from None
+
+
+class TokenCache:
+    """The entries of one backbone and its settings, which `identity` names.
+
+    When the cache is full, the entries that were used longest ago make room, but never those that
+    this object has claimed or written. So a set that does not fit keeps a part, and gets hits.
+    """
+
+    def __init__(self, identity: Any) -> None:
+        self._root, self._bound = cache_dir() / "tokens", _bound()
+        self._folder = self._root / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
+        self._claimed: set[str] = set()
+        self._room, self._is_full = 0, not self._bound
+
+    def _path(self, digest: int) -> str:
+        return str(self._folder / f"{digest:016x}")
+
+    def claim(self, digests: Iterable[int]) -> list[bool]:
+        """Mark the entries as used now, and say which there are."""
+        paths = [self._path(digest) for digest in digests]
+        self._claimed.update(paths)
+        if not self._bound:
+            return [False] * len(paths)
+        for path in paths:
+            with contextlib.suppress(OSError):
+                os.utime(path)
+        return [os.access(path, os.R_OK) for path in paths]
+
+    def get(self, digest: int) -> np.ndarray | None:
+        """An entry is a checksum, and then a .npy file."""
+        if self._bound:
+            with contextlib.suppress(OSError), open(self._path(digest), "rb") as file:  # noqa: PTH123
+                if file.read(4) == _checksum(digest, content := file.read()):
+                    return np.load(io.BytesIO(content))
+        return None
+
+    def put(self, digest: int, tokens: np.ndarray) -> bool:
+        """Whether it was kept."""
+        np.save(content := io.BytesIO(), tokens)
+        entry = _checksum(digest, content.getvalue()) + content.getvalue()
+        with contextlib.suppress(OSError):
+            if self._room < len(entry) and not self._is_full:
+                self._room = self._make_room(max(len(entry), self._bound // _CLAIMS))
+                self._is_full = self._room < len(entry)
+            if not self._is_full:
+                with replacing(self._folder / f"{digest:016x}", is_durable=False) as file:
+                    self._room -= file.write(entry)
+                return True
+        return False
+
+    def _make_room(self, wanted: int) -> int:
+        entries, free = [], self._bound
+        for folder in self._root.glob("*/"):
+            for entry in os.scandir(folder):
+                with contextlib.suppress(FileNotFoundError):  # Another job has removed it.
+                    free -= (status := entry.stat()).st_size
+                    entries.append((status.st_mtime, status.st_size, entry.path))
+        for _, size, path in sorted(entries):
+            if free < wanted and path not in self._claimed:
+                with contextlib.suppress(OSError):
+                    os.unlink(path)  # noqa: PTH108
+                    free += size
+        return min(free, wanted)
+
+
+def _checksum(digest: int, content: bytes) -> bytes:
+    return zlib.crc32(content, int(digest) & 0xFFFFFFFF).to_bytes(4)

@@ -1,0 +1,1 @@
+"""The trained classifier: its probabilities, uncertainty, decisions, audit and suggestions."""

@@ -1,0 +1,100 @@
+"""Label sets, the flag of novelty and decisions: each a small function of held-out predictions."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float
+from scipy.special import entr
+
+from bda_jax import metrics
+from bda_jax.metrics.decisions import groups_needed
+from launch.inference.scoring import Judged
+from launch.runtime.console import UserError, notice
+from launch.workdir.reference import HeldOutImages, Reference
+
+DEFAULT_COVERAGE = 0.9
+
+
+class Uncertainty(NamedTuple):
+    """The columns of `launch.predict --uncertainty`. What a workdir cannot tell is None.
+
+    Attributes:
+        log_probs: The classes' log probabilities.
+        entropy: Of the probabilities, in nats.
+        epistemic: The part of it that more labels could remove. The rest is aleatoric.
+        novelty: Larger for an image that is less like the training set.
+        is_novel: Whether that is above a threshold which passes 95% of held-out images.
+        label_set: Which classes are in each image's conformal set.
+    """
+
+    log_probs: Float[np.ndarray, "N K"]
+    entropy: Float[np.ndarray, " N"]
+    epistemic: Float[np.ndarray, " N"] | None
+    novelty: Float[np.ndarray, " N"] | None
+    is_novel: Bool[np.ndarray, " N"] | None
+    label_set: Bool[np.ndarray, "N K"]
+
+
+def require_fraction(name: str, value: float) -> None:
+    if not 0 < value < 1:
+        raise UserError(f"The {name} must be between 0 and 1, given {value}.")
+
+
+def num_groups(held_out: HeldOutImages) -> int:
+    return len(np.unique(held_out.groups))
+
+
+def is_novel(judged: Judged, reference: Reference) -> Bool[np.ndarray, " N"] | None:
+    threshold = reference.novelty_threshold
+    return None if judged.novelty is None or threshold is None else judged.novelty > threshold
+
+
+def label_sets(
+    log_probs: Float[np.ndarray, "N K"], held_out: HeldOutImages, coverage: float
+) -> Bool[np.ndarray, "N K"]:
+    scores = np.where(held_out.is_correct, 0, held_out.nll)
+    known = {"labels": held_out.labels, "groups": held_out.groups}
+    return metrics.label_sets(log_probs, scores, coverage, **known)
+
+
+def of(judged: Judged, reference: Reference, coverage: float) -> Uncertainty:
+    needed, count = np.ceil(round(coverage / (1 - coverage), 9)), num_groups(reference.held_out)
+    if count < needed:
+        notice(
+            f"Warning: every label set holds every class. A coverage of {coverage:g} needs "
+            f"{needed:,.0f} held-out images of different groups, and the model has {count:,}. "
+            "config.val_size holds some out."
+        )
+    log_probs, fraction = judged.log_probs, judged.epistemic_fraction
+    entropy = entr(np.exp(log_probs)).sum(axis=1)
+    epistemic = None if fraction is None else fraction * entropy
+    sets = label_sets(log_probs, reference.held_out, coverage)
+    return Uncertainty(
+        log_probs, entropy, epistemic, judged.novelty, is_novel(judged, reference), sets
+    )
+
+
+def least_confidence(held_out: HeldOutImages, max_error: float) -> float:
+    """Of an accepted image; infinite if none can be promised."""
+    if held_out.confidence is None:
+        raise UserError(
+            "This model was saved without its held-out confidences, which a decision needs. The "
+            "command that trained the run saves them."
+        )
+    fair = held_out.confidence > 0
+    return metrics.acceptance_threshold(
+        held_out.confidence[fair], held_out.is_correct[fair], max_error, held_out.groups[fair]
+    )
+
+
+def accepted(judged: Judged, reference: Reference, max_error: float) -> Bool[np.ndarray, " N"]:
+    """Novel images go to review, as do all if nothing can be promised."""
+    if (least := least_confidence(reference.held_out, max_error)) == np.inf:
+        notice(
+            f"Every image goes to review. A promise of {100 * max_error:g}% error needs at least "
+            f"{groups_needed(max_error):,} held-out labels of different groups that the model gets "
+            f"right with confidence, and more if any is wrong. It has "
+            f"{num_groups(reference.held_out):,} in all: add labels, or allow more error."
+        )
+    is_sure, novel = np.exp(judged.log_probs.max(axis=1)) >= least, is_novel(judged, reference)
+    return is_sure if novel is None else is_sure & ~novel

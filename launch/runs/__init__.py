@@ -1,0 +1,1 @@
+"""A run from its data to its result and report, whichever way it learns."""

@@ -1,0 +1,42 @@
+"""A function of a batch, applied to any number of rows on this process's devices."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec
+
+from launch.runtime import devices
+
+
+class Batched:
+    """`function(shared, batch)` gives arrays with a row for each row of the batch.
+
+    No other process takes part, so each may have other rows, or none.
+    """
+
+    def __init__(self, function: Callable[[Any, Any], Any]) -> None:
+        self.function = function
+        self._compiled = functools.cache(self._compile)
+
+    def _compile(self, mesh: Mesh) -> Callable[[Any, Any], Any]:
+        whole, split = PartitionSpec(), PartitionSpec(devices.AXIS)
+        specs: Any = {"in_specs": (whole, split), "out_specs": split, "check_vma": False}
+        return jax.jit(jax.shard_map(self.function, mesh=mesh, **specs))
+
+    def __call__(self, shared: Any, inputs: Any, size: int) -> Iterator[tuple[np.ndarray, Any]]:
+        """Each batch's rows and outputs. An array of rows indexes each leaf of `inputs`."""
+        compiled, shared = self._compiled(devices.local_mesh()), devices.replicate(shared)
+        count, size = len(jax.tree.leaves(inputs)[0]), size + -size % jax.local_device_count()
+        for first in range(0, count, size):
+            rows = np.arange(first, min(first + size, count))
+            padded = np.pad(rows, (0, size - len(rows)), "edge")
+            outputs = compiled(shared, jax.tree.map(operator.itemgetter(padded), inputs))
+            yield rows, jax.tree.map(operator.itemgetter(slice(len(rows))), jax.device_get(outputs))
+
+    def joined(self, shared: Any, inputs: Any, size: int) -> Any:
+        parts = (outputs for _, outputs in self(shared, inputs, size))
+        return jax.tree.map(lambda *each: np.concatenate(each), *parts)

@@ -1,0 +1,66 @@
+"""A command's --output, which never takes the place of an input or of a person's work."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from absl import flags
+
+from launch.runtime import provenance
+from launch.runtime.console import UserError
+from launch.runtime.storage import local_path, replacing
+from launch.workdir.folder import Workdir
+
+_OWN_HEADINGS = re.compile(
+    rb"(\xef\xbb\xbf)?id(,label,suggested,suspicion|,(label,confidence,entropy|novelty),.*)?\r\n"
+)
+
+
+class Output:
+    """Defines --output and --overwrite. `suffixes` are those that the file may have, if not any."""
+
+    def __init__(self, values: flags.FlagValues, help: str, *suffixes: str) -> None:
+        self._text = flags.DEFINE_string("output", None, help, values, required=True)
+        self._overwrite = flags.DEFINE_bool(
+            "overwrite", False, "Replace a file that is no unchanged, earlier output.", values
+        )
+        self._suffixes = suffixes
+
+    @property
+    def path(self) -> Path:
+        return local_path(self._text.value, "--output")
+
+    def require_free(self, workdir: Workdir | None, *sources: str | None) -> None:
+        """Call it before the work. The workdir's own sources count as inputs too."""
+        path = self.path
+        if path.is_dir() or (self._suffixes and path.suffix.lower() not in self._suffixes):
+            ending = f" that ends in {' or '.join(self._suffixes)}" * bool(self._suffixes)
+            raise UserError(f"--output must be a file{ending}, given {self._text.value!r}.")
+        if workdir and workdir.owns(path):
+            raise UserError(f"--output would overwrite the run's {path.name}. Choose another file.")
+        if not (path.exists() and path.stat().st_size):
+            return
+        is_ours = provenance.is_unchanged(str(path.resolve()), path)
+        if is_ours is None:  # It may be another machine's output.
+            with path.open("rb") as file:
+                is_ours = bool(_OWN_HEADINGS.fullmatch(file.readline(1 << 20))) or None
+        for source in filter(None, [*sources, *(workdir.sources() if workdir else ())]):
+            data = Path(source).expanduser()
+            is_inside = is_ours is None and path.resolve().is_relative_to(data.resolve())
+            if data.exists() and (path.samefile(data) or is_inside):
+                raise UserError(
+                    f"--output would overwrite the data in {source}. Choose another file."
+                )
+        if not (is_ours or self._overwrite.value):
+            raise UserError(
+                f"{path} is not an earlier output as it was written, and may hold someone's work. "
+                "Choose another file, or add --overwrite."
+            )
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[BinaryIO]:
+        with replacing(self.path) as file:
+            yield file
+        provenance.remember(str(self.path.resolve()), self.path)

@@ -1,0 +1,21 @@
+import ast
+from pathlib import Path
+
+LAUNCH = Path(__file__).parents[2] / "launch"
+ORDER = "runtime configs data features workdir training fitting inference report runs"
+RANKS = {folder: rank for rank, folder in enumerate(ORDER.split())}
+
+
+def test_no_import_runs_backwards():
+    def rank(name):
+        return RANKS.get(name, len(RANKS) + (not (LAUNCH / name).is_dir()))
+
+    imports = [
+        (path.parent.name, name.split(".")[1])
+        for path in LAUNCH.glob("*/*.py")
+        for node in ast.walk(ast.parse(path.read_bytes()))
+        if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "launch"
+        for name in (f"{node.module}.{alias.name}" for alias in node.names)
+    ]
+    assert len(imports) > 100
+    assert {pair for pair in imports if rank(pair[0]) < rank(pair[1])} == set()
