@@ -2,7 +2,7 @@
 
     python -m benchmarks.defects --data=FOLDER --group=tile --normal=free
 
-Only odd groups are scored: the settings were chosen by the scores of the magnetic tiles' even ones.
+Unless a line says so, only odd groups are scored: settings were chosen on the even magnetic tiles.
 """
 
 import argparse
@@ -75,14 +75,18 @@ def classified(table: Table, count: int, seed: int) -> dict[str, float]:
     train = np.concatenate(
         [random.permutation(np.flatnonzero(x & in_half))[:count] for x in classes]
     )
-    test, figures = np.flatnonzero(~in_half & table.is_odd), {}
+    test, figures = np.flatnonzero(~in_half), {}
     for title, length in ("pooled", 17), ("with rare patches", None):
         x, new = (table.tokens(rows)[:, :, :length] for rows in (train, test))
         fit = heads.token_gp(x, labels[train], groups=groups[train], rare_patches=not length)
         given = in_batches(_log_probs, fit, new, np.arange(len(test))).argmax(axis=1)
-        errors = [np.mean(given[labels[test] == k] != k) for k in np.unique(labels[test])]
-        figures[f"{count} labels, {title}: balanced error"] = np.mean(errors)
-        bad, sides = table.is_bad[test], np.array(table.examples.images.shape[1:3])
+        for name, scored in (
+            ("all", labels[test]),
+            ("odd", np.where(table.is_odd, labels, -1)[test]),
+        ):
+            errors = [np.mean(given[scored == k] != k) for k in {*scored} - {-1}]
+            figures[f"{count} labels, {title}: balanced error, {name} groups"] = np.mean(errors)
+        bad, sides = (table.is_bad & table.is_odd)[test], np.array(table.examples.images.shape[1:3])
         shape = tuple(np.round(16 * sides / np.sqrt(sides.prod())).astype(int).tolist())
         none = np.zeros((bad.sum(), len(train)), bool)
         maps = support.support_maps(fit, new[bad], given[bad], none, shape)

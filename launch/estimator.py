@@ -16,7 +16,6 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d
 from launch.configs import RunConfig
 from launch.data import in_memory
 from launch.data.arrays import Raw, Source
-from launch.fitting import fit as fitting
 from launch.inference import anomalies, audit
 from launch.inference.audit import DEFAULT_FOLDS, Audit
 from launch.inference.predictor import Predictor
@@ -186,8 +185,7 @@ class ImageClassifier(ClassifierMixin, _Estimator):
         data = own_data.load(record.choice.config, record.data, source, pool)
         if data.description.fingerprint != record.data.fingerprint:
             raise UserError("An audit needs the images and labels of `fit`, in the same order.")
-        data = fitting.grouped(data, predictor.encoder)
-        found = audit.audit(record, predictor.scorer, predictor.fit, data, folds)
+        found = audit.audit(record, predictor.scorer, predictor.fit, predictor.grouped(data), folds)
         of_name = dict(zip(predictor.class_names, self.classes_, strict=True))
         label, suggested = (
             np.array([*map(of_name.get, x)], self.classes_.dtype) for x in found[1:3]
@@ -239,6 +237,10 @@ class AnomalyDetector(OutlierMixin, _Estimator):
         return np.where(self.decision_function(X) < 0, -1, 1)
 
 
+def _is_missing(value: Any) -> bool:
+    return value is None or str(value == value) != "True"  # pandas.NA is neither, even to itself.
+
+
 def _source(
     X: Any, y: Any, groups: Any, is_normal: bool = False
 ) -> tuple[np.ndarray, Source, Any, np.ndarray]:
@@ -251,8 +253,7 @@ def _source(
             raise UserError(
                 f"Expected a {name} for each of {len(images)} images, given {len(column)}."
             )
-    # pandas.NA is neither equal nor unequal to itself.
-    if missing := [row for row, x in enumerate(given) if x is None or str(x == x) != "True"]:
+    if missing := [row for row, x in enumerate(given) if _is_missing(x)]:
         raise UserError(
             f"The label of image {missing[0]} is missing. -1 marks an unlabelled image."
         )
@@ -269,8 +270,9 @@ def _source(
     if all(isinstance(label, numbers.Real) for label in labels):
         check_classification_targets(np.array(labels.tolist()))
     classes, indices = np.unique(labels, return_inverse=True)
-    texts = None if groups is None else np.asarray(groups).astype(str)[places]
-    raw = Raw(in_memory.taken(images, places), indices, "The training set", texts)  # type: ignore[arg-type]
+    if groups is not None:
+        groups = np.array(["" if _is_missing(x) else str(x) for x in groups])[places]
+    raw = Raw(in_memory.taken(images, places), indices, "The training set", groups)  # type: ignore[arg-type]
     pool = in_memory.taken(images, np.flatnonzero(is_pool)) if is_pool.any() else None
     return classes, Source({"train": raw}, tuple(map(str, classes))), pool, places
 

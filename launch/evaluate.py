@@ -15,7 +15,6 @@ from launch.inference.predictor import Predictor
 from launch.runtime import command
 from launch.runtime.console import UserError, notice
 from launch.workdir import folder
-from launch.workdir.reference import Reference
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -46,9 +45,7 @@ def main(arguments: Sequence[str]) -> None:
     else:
         columns = splits.columns_of(record.choice.config)
         examples = further.labelled(other.value, split.value, record.data, columns)
-        known = (predictor.saved_reference or Reference()).digests
-        is_copy = np.isin(examples.digests, known[: record.task.num_train])
-        is_seen = np.isin(examples.groups, examples.groups[is_copy])
+        is_seen = predictor.has_seen(examples)
     if other.value is None and split.value == "test":
         scored = results.held_out(predictor, own)
     elif split.value == "train" or is_seen.all():

@@ -1,39 +1,89 @@
 """Choose the images to label next.
 
-    python -m launch.suggest --workdir=DIR --data=SOURCE --count=N --output=FILE.csv
+    python -m launch.suggest --data=SOURCE --count=N --output=FILE.csv [--config.FIELD=VALUE ...]
+    python -m launch.suggest --data=SOURCE --count=N --output=FILE.csv --workdir=DIR
 
-The file has one column, id, with the most useful image first. The images are uncertain and varied.
-Those that the run has labels for, or that look unlike its training set, are left out.
+The file has one column, id, with the most useful image first. The images cover the source, and the
+more labels there are, the more they are the uncertain ones. The first form uses pretrained_tick's
+backbone and any labels that the source has, and the second a run's model.
 """
 
 from collections.abc import Sequence
 
+import numpy as np
 from absl import flags
+from tqdm import tqdm
 
-from launch.inference import suggestions
+from bda_jax.metrics import copies
+from launch.configs import choice
+from launch.configs.choice import Choice
+from launch.data import arrays, labels, sources
+from launch.data.arrays import Columns
+from launch.inference import pool, suggestions
 from launch.inference.predictor import Predictor
 from launch.report.predictions import write_table
+from launch.runs import run
 from launch.runtime import command
-from launch.runtime.console import notice
+from launch.runtime.console import UserError, notice
 from launch.workdir import folder
 from launch.workdir.outputs import Output
 
 
+def _without_model(source: str, chosen: Choice, count: int, uses_labels: bool) -> list[str]:
+    images = sources.read_unlabelled(source, columns=Columns(chosen.config.file_column))
+    pools, names = [pool.Pool(images, chosen)], [""] * len(images)
+    if given := uses_labels and pool.existing_labels(source, chosen):
+        for raw in given.splits.values():
+            pools.append(pool.Pool(raw.images, chosen, pools[0].record.data))
+            classes = labels.find_classes(raw, given.class_names)
+            names += [classes.names[k] for k in classes.of_image]
+    with tqdm(total=len(names), desc="Tokens", unit="image", delay=2, disable=None) as bar:
+        for each in pools:
+            each.encode(lambda rows, _: bar.update(len(rows)))
+    if faults := pools[0].faults:
+        notice("\n".join([f"Passing over {len(faults):,} files:", *faults.values()]))
+    vectors = np.concatenate([each.vectors for each in pools])
+    # A labelled image is also among the source's own, where its vector finds it.
+    near = np.append(pools[0].groups, np.arange(len(images), len(names)))
+    groups = copies.joined(near, np.array([hash(vector.tobytes()) for vector in vectors]))
+    known, numbers = np.unique(names, return_inverse=True)
+    is_done = numbers > 0
+    is_done[[*faults]] = True
+    features, log_probs = suggestions.standardised(vectors, pools[0].embedding_size), None
+    if given:
+        scores = suggestions.zero_shot(vectors, chosen.config.class_directions((*known[1:],)))
+        log_probs = suggestions.guessed(features, numbers - 1, len(known) - 1, scores)
+    rows, ids = (
+        suggestions.chosen(log_probs, features, groups, is_done, count),
+        arrays.ids_of(images),
+    )
+    return [ids[row] for row in suggestions.checked(rows, count)]
+
+
 def main(arguments: Sequence[str]) -> None:
     values = flags.FlagValues()
-    workdir, output = folder.define_flags(values), Output(values, "A .csv file.", ".csv")
+    workdir, output = folder.define_flags(values, False), Output(values, "A .csv file.", ".csv")
     source = flags.DEFINE_string("data", None, "The images to choose from.", values, required=True)
     count = flags.DEFINE_integer("count", 20, "How many to choose.", flag_values=values)
+    existing = flags.DEFINE_bool("existing_labels", True, "Start from the source's own.", values)
+    choice.define_flags(choice.choose("pretrained_tick").config, values)
     command.parse(values, arguments, __doc__)
     suggestions.require_count(count.value)
-    output.require_free(workdir(), source.value)
+    has_model, overrides = bool(values.workdir), choice.overrides(values)
+    output.require_free(workdir() if has_model else None, source.value)
 
-    predictor = Predictor.load(workdir())
-    ids, images = predictor.read(source.value)
-    rows = predictor.suggest(images, count.value)
+    if not has_model:
+        chosen = run.choose("pretrained_tick", overrides)
+        ids = _without_model(source.value, chosen, count.value, existing.value)
+    elif overrides or existing.present:
+        raise UserError("A workdir has its own settings and labels. Leave out those, or --workdir.")
+    else:
+        predictor = Predictor.load(workdir())
+        every, images = predictor.read(source.value)
+        ids = [every[row] for row in predictor.suggest(images, count.value)]
     with output.opened() as file:
-        write_table(file, {"id": [ids[row] for row in rows]})
-    notice(f"Wrote the ids of {len(rows):,} images to {output.path}.")
+        write_table(file, {"id": ids})
+    notice(f"Wrote the ids of {len(ids):,} images to {output.path}.")
 
 
 if __name__ == "__main__":

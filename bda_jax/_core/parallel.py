@@ -83,11 +83,3 @@ def batch_mean(
 def total(tree: Tree, axis_name: str | None) -> Tree:
     """The sum over devices."""
     return tree if axis_name is None else jax.lax.psum(tree, axis_name)
-
-
-def gather(rows: Array, axis_name: str | None) -> Array:
-    """All devices' rows, in order. Unlike `all_gather`'s, `shard_map` knows them as replicated."""
-    if axis_name is None:
-        return rows
-    whole = jnp.zeros_like(rows, shape=(jax.lax.axis_size(axis_name) * len(rows), *rows.shape[1:]))
-    return total(whole.at[global_rows(len(rows), axis_name)].set(rows), axis_name)

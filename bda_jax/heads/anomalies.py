@@ -18,11 +18,11 @@ from bda_jax.kernels.rare_patches import farthest_points, unit
 
 _MOST_IMAGES = 64
 _NOISE = 0.01
-_PEAK_PATCHES = 4
+_PEAK_PATCHES = 2
 
 
 class AnomalyFit(Fit):
-    """A fit of one class, whose latent variance is the mean of an image's 4 highest patches'.
+    """A fit of one class, whose latent variance is the mean of an image's 2 highest patches'.
 
     Attributes:
         owners: The training image of each of the posterior's patches.
@@ -83,7 +83,7 @@ def anomaly_gp(
 ) -> AnomalyFit:
     """An exact GP on the most distinct patches of each of up to 64 normal images.
 
-    Tokens are scaled to a norm of 1, and the RBF's squared lengthscale is their total variance.
+    Tokens are scaled to a norm of 1, and the RBF's squared lengthscale is half their variance.
 
     Args:
         patches: [N, h, w, D], as `nets.patch_features` gives them.
@@ -103,7 +103,7 @@ def anomaly_gp(
     found: Any = jax.device_get([_distinct(patches[row][0], each) for row in held[:, None]])
     chosen, means = map(np.array, zip(*found, strict=True))
     z = chosen.swapaxes(0, 1).reshape(-1, shape[3])[:num_patches]
-    kernel = RBF(1.0, np.sqrt(max(1 - np.sum(means.mean(axis=0) ** 2), 1e-2)))
+    kernel = RBF(1.0, np.sqrt(max(1 - np.sum(means.mean(axis=0) ** 2), 1e-2) / 2))
     zeros = np.zeros((len(z), 1), np.float32)
     factor = solved(np.asarray(kernel(z, z)) + _NOISE * np.eye(len(z)), zeros).factor
     posterior = ExactPosterior(jax.device_get(ExactGP(kernel, _NOISE)), z, zeros, factor, zeros)

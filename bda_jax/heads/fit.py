@@ -130,6 +130,10 @@ class Fit(PyTree):
         """Vectors in which like inputs are near each other; None if the model has none."""
         return None
 
+    def twins(self) -> Int[np.ndarray, " N"] | None:
+        """Further groups of training examples, which the fit found and left out together."""
+        return None
+
     def held_out(self) -> HeldOut:
         """Every training example's, or for a sparse GP those of about 2,000."""
         return self.left_out

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from bda_jax._core.checks import require_at_least
 from bda_jax._core.groups import stratified_order
@@ -23,6 +23,11 @@ _SPARSE_RIDGES = 0.01, 0.03, 0.1, 0.3, 1.0
 
 
 class TokenFit(Fit):
+    repeats: Int[np.ndarray, " N"] | None = None
+
+    def twins(self) -> Int[np.ndarray, " N"] | None:
+        return self.repeats
+
     def features(self, x: Any) -> Float[ArrayLike, "N D"]:
         return self.posterior.prior.kernel.class_tokens(x)
 
@@ -91,10 +96,10 @@ def token_gp(
             total=total,
         )
         return SparseTokenFit(**vars(fit))
-    fit = _exact_fit(
-        kernel, x, terms @ weights, noise, labelling, pool if has_pool else None, directions
-    )
-    return TokenFit(**vars(fit))
+    twins = repeats(gram := terms @ weights, *labelling[:2])
+    labelling = labelling._replace(groups=joined(labelling.groups, twins))
+    fit = _exact_fit(kernel, x, gram, noise, labelling, pool if has_pool else None, directions)
+    return TokenFit(**vars(fit), repeats=twins)
 
 
 def _terms(kernel: Any, x: Array, y: Array) -> Float[Array, "N M J"]:
@@ -110,8 +115,7 @@ def _exact_fit(
     pool: Inputs | None,
     directions: Float[np.ndarray, "K E"] | None,
 ) -> Fit:
-    groups = joined(labelling.groups, repeats(gram, *labelling[:2]))
-    weight, labelling = 0.0, labelling._replace(groups=groups)
+    weight = 0.0
     if directions is not None:
         scores, targets = np.asarray(text.zero_shot(x, directions)), labelling.targets
         precision = solved(gram + noise * np.eye(len(x)), targets).precision

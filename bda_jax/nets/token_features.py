@@ -119,7 +119,7 @@ def token_features(
 
 
 def patch_features(
-    module: nn.Module, *, resolution: int = 448, tile_size: int = 0
+    module: nn.Module, *, resolution: int = 336, tile_size: int = 0
 ) -> Callable[[Params, Images], Float[Array, "B h w D"]]:
     """Like `token_features`, for every patch's token at three quarters of the module's depth."""
     require_at_least(1, resolution=resolution)

@@ -222,7 +222,7 @@ _FINE_TUNED = _WARPS | dict(
 PRETRAINED: dict[str, tuple[type[RunConfig], Settings]] = {
     "pretrained_tick": (PretrainedGPConfig, _FROZEN),
     "pretrained_linear": (PretrainedLinearConfig, _FROZEN),
-    "pretrained_anomaly": (PretrainedAnomalyConfig, _FROZEN | {"resolution": 448}),
+    "pretrained_anomaly": (PretrainedAnomalyConfig, _FROZEN | {"resolution": 336}),
     "pretrained_gmcem_warp": (PretrainedGmcemConfig, _FINE_TUNED),
 }
 

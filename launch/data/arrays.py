@@ -108,6 +108,15 @@ def as_released(images: Images) -> Images:
     return replace(images, as_released=True) if isinstance(images, Pictures) else images
 
 
+def take(images: Images, rows: Sequence[int] | np.ndarray) -> Images:
+    if isinstance(images, np.ndarray):
+        return images[rows]
+    ids, places = ([texts[row] for row in rows] for texts in (images.ids, images.places))
+    return replace(
+        images, ids=ids, places=places, open=lambda at: images.open(rows[at]), all_splits=()
+    )
+
+
 def ids_of(images: Images) -> list[str]:
     """File names, or else row numbers."""
     return list(images.ids) if isinstance(images, Pictures) else [*map(str, range(len(images)))]

@@ -17,7 +17,7 @@ from PIL import ExifTags, Image, ImageCms, ImageMode, ImageOps, UnidentifiedImag
 from tqdm import tqdm
 
 from launch.data import dicom, extras, tiffs
-from launch.data.arrays import Bands, Pictures
+from launch.data.arrays import Bands, Images, Pictures
 from launch.runtime.console import UserError
 
 # Pillow only recognises these, or hands them to another program.
@@ -186,12 +186,20 @@ def _in_threads(work: Callable[[int], Result], count: int, threads: int) -> list
     return results
 
 
-def _damage(pictures: Pictures, row: int) -> str:
+def _damage(pictures: Pictures, read: Callable[[Pictures, int], object] | None, row: int) -> str:
     try:
-        pixels(pictures, row, side=1)
+        read(pictures, row) if read else pixels(pictures, row, side=1)
     except _Damaged as error:
         return str(error)
     return ""
+
+
+def faults(images: Images, read: Callable[[Pictures, int], object] | None = None) -> dict[int, str]:
+    """Why each file that cannot be decoded, or on which `read` fails, cannot; by its row."""
+    if not isinstance(images, Pictures):
+        return {}
+    causes = _in_threads(functools.partial(_damage, images, read), len(images), 1)
+    return {row: cause for row, cause in enumerate(causes) if cause}
 
 
 def for_each(pictures: Pictures, work: Callable[[int], Result], largest: int = 0) -> list[Result]:
@@ -203,8 +211,6 @@ def for_each(pictures: Pictures, work: Callable[[int], Result], largest: int = 0
     try:
         return _in_threads(work, len(pictures), threads)
     except _Damaged as first:
-        causes: list[str] = []
-        for split in pictures.all_splits or [pictures]:
-            causes += filter(None, _in_threads(functools.partial(_damage, split), len(split), 1))
+        causes = [x for split in pictures.all_splits or [pictures] for x in faults(split).values()]
         lines = [f"{len(causes):,} images cannot be used:", *causes] if causes[1:] else [str(first)]
         raise UserError("\n".join(lines)) from None

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from launch.configs import Config, RunConfig
-from launch.data import arrays, grouping, labels, sources
+from launch.data import arrays, decoding, grouping, labels, sources
 from launch.data.arrays import GUESSED, Columns, Images, Pictures
 from launch.data.examples import Dataset, Description, Examples, Pixels
 from launch.data.preparation import Survey
@@ -72,7 +72,16 @@ def with_pool(
         columns, as_released = Columns(config.file_column), not data.description.is_split_by_group
         given = sources.read_unlabelled(config.unlabelled, "train", columns, as_released)
     given = of_source if given is None else given
-    offered = Examples.of(prepared_like(given, data.description, "The unlabelled images"))
+    where = "The unlabelled images"
+    try:
+        offered = Examples.of(prepared_like(given, data.description, where))
+    except UserError:
+        faults = decoding.faults(given)
+        if not 0 < len(faults) < len(given):
+            raise
+        notice("\n".join(["Passing over unlabelled images:", *faults.values()]))
+        given = arrays.take(given, [row for row in range(len(given)) if row not in faults])
+        offered = Examples.of(prepared_like(given, data.description, where))
     known = np.concatenate([part.digests for part in data[:3]])
     pool = offered.take(~np.isin(offered.digests, known))
     own = f" {len(offered) - len(pool):,} are in the run's own splits." * (len(pool) < len(offered))

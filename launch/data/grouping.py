@@ -18,14 +18,23 @@ def _naming(names: Sequence[str]) -> str:
     return ", ".join(names[:_MOST_NAMED]) + more
 
 
+def joined(parts: Sequence[Examples], found: Int[np.ndarray, " N"]) -> list[Examples]:
+    """The parts, with their groups joined by those `found`, which run through all parts."""
+    groups = copies.joined(np.concatenate([part.groups for part in parts]), found)
+    ends = np.cumsum([len(part) for part in parts])
+    return [
+        dataclasses.replace(part, groups=own)
+        for part, own in zip(parts, np.split(groups, ends[:-1]), strict=True)
+    ]
+
+
 def with_copies(parts: Sequence[Examples], found: Int[np.ndarray, " N"]) -> list[Examples]:
-    """The parts, with their groups joined by those of near copies, which run through all parts."""
+    """`joined` by groups of near copies, with a notice."""
     labels, ids, groups = (
         np.concatenate([getattr(part, name) for part in parts])
         for name in ("labels", "ids", "groups")
     )
-    joined = copies.joined(groups, found)
-    if merged := len(np.unique(groups)) - len(np.unique(joined)):
+    if merged := len(np.unique(groups)) - len(np.unique(copies.joined(groups, found))):
         notice(
             f"{merged:,} images are copies or near copies of others. Each stays with its own in "
             "every split, and they are left out together."
@@ -33,11 +42,7 @@ def with_copies(parts: Sequence[Examples], found: Int[np.ndarray, " N"]) -> list
         is_mixed = np.bincount(np.unique([found, labels], axis=1)[0]) > 1
         if mixed := [" = ".join(ids[found == group][:4]) for group in np.flatnonzero(is_mixed)]:
             notice(f"Warning: these near copies have different labels: {_naming(mixed)}.")
-    ends = np.cumsum([len(part) for part in parts])
-    return [
-        dataclasses.replace(part, groups=own)
-        for part, own in zip(parts, np.split(joined, ends[:-1]), strict=True)
-    ]
+    return joined(parts, found)
 
 
 def of_source(parts: Sequence[Examples], given: Sequence[np.ndarray | None]) -> list[Examples]:

@@ -122,7 +122,7 @@ class Survey:
         if self.channels > 4 and self.channels in size and not self.are_files:
             given = [len(self.images), *size, self.channels]
             raise UserError(f"{self.where}: the shape {given} is of volumes. {_ONLY_2D}")
-        pixel_range = self._range(max(shape[:2]))
+        pixel_range = self.pixel_range(max(shape[:2]))
         if pixel_range not in intensities.USUAL_RANGES:
             black, white = pixel_range
             notice(f"{self.where}: pixels from {black:g} to {white:g} are scaled to 256 levels.")
@@ -159,7 +159,7 @@ class Survey:
     def _largest(self) -> int:
         return max(map(math.prod, self.sizes)) * math.ceil(self.channels / 3)
 
-    def _range(self, side: int) -> PixelRange:
+    def pixel_range(self, side: int) -> PixelRange:
         """That of the images deeper than 8 bits, or else of arrays, which may be binary."""
         if not any(self.is_deep):
             return (0, 1) if max((x.max() for x in self._batches), default=0) == 1 else BYTES

@@ -74,7 +74,7 @@ class TokenEncoder:
 
     def tokens(self, images: Pixels, summary: Callable[[Any], Any]) -> Inputs:
         """An array of rows indexes them. As many as can be kept are computed now."""
-        tokens = _Tokens(self, images, summary)
+        tokens = Tokens(self, images, summary)
         is_known = self._cache.claim(tokens.digests.tolist())
         is_known = np.array(is_known, bool) | np.isin(
             tokens.digests, np.array([*self._remembered], np.uint64)
@@ -109,7 +109,7 @@ class TokenEncoder:
         return tokens, is_kept
 
 
-class _Tokens:
+class Tokens:
     def __init__(
         self, encoder: TokenEncoder, images: Pixels, summary: Callable[[Any], Any]
     ) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from bda_jax.heads import Fit
 from bda_jax.metrics import copies
 from launch.configs.one_pass import TrainingSet
 from launch.data import grouping
@@ -25,6 +26,15 @@ def grouped(data: Dataset, encoder: Encoder) -> Dataset:
         return data
     tokens = encoder.tokens(np.concatenate([part.images for part in data[:3]]), pooled)
     train, val, test = grouping.with_copies(data[:3], copies.token_copies(tokens))
+    return data._replace(train=train, val=val, test=test)
+
+
+def with_twins(data: Dataset, fit: Fit | None) -> Dataset:
+    """With the repeats that a fit to these data found, so that every score counts them once."""
+    if fit is None or (twins := fit.twins()) is None:
+        return data
+    others = len(twins) + np.arange(len(data.val) + len(data.test))
+    train, val, test = grouping.joined(data[:3], np.append(twins, others))
     return data._replace(train=train, val=val, test=test)
 
 
@@ -62,6 +72,7 @@ def is_current(last: SavedFit, data: Dataset) -> bool:
     """Whether a new fit would be the same. If not, it says what has changed."""
     before, now, seen = last.description, data.description, last.reference
     assert seen is not None
+    data = with_twins(data, last.fitted.fit if before == now else None)
     digests, labels, groups = (
         np.concatenate([getattr(part, name) for part in data[:3]])
         for name in ("digests", "labels", "groups")
@@ -91,5 +102,6 @@ def is_current(last: SavedFit, data: Dataset) -> bool:
         told.append(
             f"the pool had {before.num_unlabelled:,} images, and has {now.num_unlabelled:,}"
         )
+    told += ["an earlier release made the last fit"] * (seen.groups is None)
     notice(f"Fitting again: {'; '.join(told) or 'the groups or the order have changed'}.")
     return False

@@ -50,7 +50,8 @@ def _cross_validated(record: Record, data: Dataset, folds: int) -> Float[np.ndar
         part = data._replace(train=kept, description=data.description._replace(class_counts=counts))
         model, checkpoint = run.in_memory(Record.new(chosen, part.description), part)
         log_probs[fold_of == fold] = model.log_probs(checkpoint.state, left_out.images)
-    return metrics.apply_temperature(log_probs, metrics.fit_temperature(log_probs, train.labels))
+    temperature = metrics.fit_temperature(log_probs, train.labels, grouping.shares(train.groups))
+    return metrics.apply_temperature(log_probs, temperature)
 
 
 def require_folds(folds: int) -> None:

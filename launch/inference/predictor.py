@@ -12,10 +12,11 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt8
 
 from bda_jax import TrainState
 from bda_jax.heads import Fit
+from bda_jax.metrics import copies
 from launch.configs import OnePassConfig, PretrainedGPConfig
-from launch.data import further, in_memory
+from launch.data import further, grouping, in_memory
 from launch.data.arrays import Columns
-from launch.data.examples import Dataset
+from launch.data.examples import Dataset, Examples
 from launch.features import encoders
 from launch.features.outputs import Outputs
 from launch.fitting import fit as fitting
@@ -141,7 +142,30 @@ class Predictor:
         return self.saved_reference
 
     def own_data(self, remedy: str = "") -> Dataset:
-        return fitting.grouped(own_data.reload(self.record, None, remedy), self.encoder)
+        return self.grouped(own_data.reload(self.record, None, remedy))
+
+    def grouped(self, own: Dataset) -> Dataset:
+        """The run's data, with all the groups that it was given or found."""
+        if self.saved_reference is None or (groups := self.saved_reference.groups) is None:
+            return fitting.with_twins(fitting.grouped(own, self.encoder), self.fit)
+        train, val, test = grouping.joined(own[:3], groups)
+        return own._replace(train=train, val=val, test=test)
+
+    def has_seen(self, examples: Examples) -> Bool[np.ndarray, " N"]:
+        """Which images of another source share a group with a copy of a training image."""
+        try:
+            own = own_data.reload(self.record, None, "")
+        except (UserError, OSError) as error:
+            notice(f"Warning: only exact copies of training images can be left out. {error}")
+            known = (self.saved_reference or Reference()).digests[: self.record.task.num_train]
+            return np.isin(examples.groups, examples.groups[np.isin(examples.digests, known)])
+        apart = dataclasses.replace(examples, groups=examples.groups + own.train.groups.max() + 1)
+        near = copies.pixel_copies(np.concatenate([own.train.images, examples.images]))
+        train, test = grouping.joined([own.train, apart], near)
+        data = fitting.grouped(
+            Dataset(train, test.take(np.arange(0)), test, own.description), self.encoder
+        )
+        return data.is_seen(data.test)
 
     def _prepared(self, images: ArrayLike) -> Any:
         shape, dtype = jnp.shape(images), jnp.result_type(images)
@@ -226,8 +250,7 @@ class Predictor:
         audit.require_folds(folds)
         remedy = " An audit needs the images that trained: --data= says where they are now."
         own = own_data.reload(self.record, str(data or ""), remedy, with_pool=not self.fit)
-        own = fitting.grouped(own, self.encoder)
-        return audit.audit(self.record, self.scorer, self.fit, own, folds)
+        return audit.audit(self.record, self.scorer, self.fit, self.grouped(own), folds)
 
     def prepare(self, images: Any) -> UInt8[np.ndarray, "N H W C"]:
         """An array, or a list of arrays, paths and PIL images, as the run prepared its own."""

@@ -1,16 +1,29 @@
-"""Which images to label next."""
+"""Which images to label next, by a run's model or by a quick one on their class tokens."""
 
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int
+import scipy.linalg
+from jaxtyping import Bool, Float, Int
+from scipy.special import log_softmax
 
 from bda_jax import metrics
+from bda_jax.gp.link import USUAL_SCALE
+from bda_jax.heads import text
+from bda_jax.heads.exact import solved
+from bda_jax.metrics import copies
+from launch.data import splits
 from launch.data.examples import Pixels, digests_of
+from launch.features.encoders import TokenEncoder
 from launch.inference import uncertainty
 from launch.inference.scoring import Scorer
 from launch.runtime.console import UserError, notice
 from launch.workdir.reference import Reference
+
+_MOST_LABELS = 1000
+_NOISE = 0.05
+_PADDING = 128
+"""The solve is compiled for each size, so sizes are rounded up to a multiple of this."""
 
 
 def require_count(count: int) -> None:
@@ -18,32 +31,108 @@ def require_count(count: int) -> None:
         raise UserError(f"The count must be a whole number from 1, given {count!r}.")
 
 
+def standardised(
+    vectors: Float[np.ndarray, "N D"], embedding_size: int = 0
+) -> Float[np.ndarray, "N D"]:
+    """Of norm 1, in which the token and any embedding after it have equal shares."""
+    x = np.asarray(vectors, np.float32)
+    x = (x - x.mean(axis=0)) / (x.std(axis=0) + 1e-6)
+    parts = np.split(x, [-embedding_size] if embedding_size else [], axis=1)
+    for part in parts:
+        part /= np.sqrt(len(parts) * np.vecdot(part, part) + 1e-12)[:, None]
+    return x
+
+
+def zero_shot(vectors: Float[np.ndarray, "N D"], directions: Any) -> Any:
+    """`text.zero_shot` of vectors that end in their embeddings; None without `directions`."""
+    if directions is None:
+        return None
+    return text.zero_shot(vectors[:, None, None, -directions.shape[1] :], directions)
+
+
+def guessed(
+    features: Float[np.ndarray, "N D"],
+    labels: Int[np.ndarray, " N"],
+    num_classes: int,
+    scores: Float[np.ndarray, "N K"] | None = None,
+) -> Float[np.ndarray, "N K"] | None:
+    """Log probabilities by a GP with the kernel exp(a.b - 1), given the labels that are not -1.
+
+    The `zero_shot` scores are its prior mean, and serve alone until there are as many labels as
+    classes. Without them, it is None until two classes have a label.
+    """
+    rows = np.flatnonzero(labels >= 0)
+    if scores is not None and len(rows) < num_classes:
+        return np.log(np.maximum(scores + 1 / num_classes, 1e-9))
+    if scores is None and len(np.unique(labels[rows])) < 2:
+        return None
+    rows = rows[splits.stratified_rows(labels[rows], _MOST_LABELS)]
+    cross, count = np.exp(features @ features[rows].T - 1), len(rows)
+    padded = scipy.linalg.block_diag(
+        cross[rows] + _NOISE * np.eye(count), np.eye(-count % _PADDING)
+    )
+    precision = solved(padded, np.zeros((len(padded), 1))).precision[:count, :count]
+    targets = np.eye(num_classes, dtype=np.float32)[labels[rows]] - 1 / num_classes
+    prior = np.zeros((len(labels), num_classes), np.float32)
+    if scores is not None:
+        prior += scores * text.coefficient(scores[rows], targets, precision / targets.var())
+    mean = prior + cross @ (precision @ (targets - prior[rows]))
+    if scores is None:
+        mean[:, np.bincount(labels[rows], minlength=num_classes) == 0] = -1
+    return log_softmax(USUAL_SCALE * mean, axis=1)
+
+
+def chosen(
+    log_probs: Float[np.ndarray, "N K"] | None,
+    features: Float[np.ndarray, "N D"],
+    groups: Int[np.ndarray, " N"],
+    is_done: Bool[np.ndarray, " N"],
+    count: int,
+    labelled: Float[np.ndarray, "L D"] | None = None,
+) -> Int[np.ndarray, " M"]:
+    """Up to `count` rows, best first: one of a group, and none of a group with one that is done."""
+    rows = np.sort(np.unique(groups, return_index=True)[1])
+    rows = rows[~np.isin(groups[rows], groups[is_done])]
+    if len(rows) == 0:
+        return rows
+    labelled = features[is_done] if labelled is None else np.vstack([features[is_done], labelled])
+    own = None if log_probs is None else log_probs[rows]
+    return rows[metrics.select_batch(own, features[rows], min(count, len(rows)), labelled=labelled)]
+
+
+def checked(rows: Int[np.ndarray, " M"], count: int) -> Int[np.ndarray, " M"]:
+    if len(rows) == 0:
+        raise UserError("Every image has a label already, or is a near copy of one that has.")
+    if len(rows) < count:
+        notice(
+            f"Warning: without labelled images and near copies there are {len(rows):,}, fewer than "
+            f"the {count:,} asked for."
+        )
+    return rows
+
+
+def _training_features(scorer: Scorer, reference: Reference) -> Any:
+    """None for a GP that is sparse, or on pixels."""
+    if reference.feature_gp:
+        return reference.feature_gp.posterior.inputs
+    posterior: Any = getattr(scorer.params, "posterior", None)
+    for wrapped in "residual", "labelled":
+        posterior = getattr(posterior, wrapped, posterior)
+    return scorer.params.features(posterior.inputs) if hasattr(posterior, "inputs") else None
+
+
 def suggest(
     scorer: Scorer, reference: Reference, images: Pixels, count: int
 ) -> Int[np.ndarray, " M"]:
-    """Rows of `images`, best first, without the run's own, repeats and unfamiliar ones."""
+    """Rows of `images`, by a run's model. An unfamiliar image counts as wholly uncertain."""
     require_count(count)
-    hashes, rows = np.unique(digests_of(images), return_index=True)
-    rows = np.sort(rows[~np.isin(hashes, reference.digests)])
-    if len(rows) == 0:
-        raise UserError(f"All {len(images):,} images are the run's own, which have labels.")
-    judged = scorer.judge(images[rows], reference, with_features=True)
-    is_novel = uncertainty.is_novel(judged, reference)
-    usable = np.arange(len(rows)) if is_novel is None else np.flatnonzero(~is_novel)
-    notice(
-        f"Of {len(images):,} images, {len(images) - len(rows):,} are the run's own or repeats, "
-        f"and {len(rows) - len(usable):,} are flagged as unfamiliar. Those are left out."
-    )
-    if len(usable) < count:
-        notice(f"Warning: that leaves {len(usable):,} images, fewer than the {count:,} asked for.")
-    if len(usable) == 0:
-        return usable
+    judged = scorer.judge(images, reference, with_features=True)
     assert judged.features is not None
-    labelled: Any = reference.feature_gp and reference.feature_gp.posterior.inputs
-    batch = metrics.select_batch(
-        judged.log_probs[usable],
-        judged.features[usable],
-        min(count, len(usable)),
-        labelled=labelled,
-    )
-    return rows[usable[batch]]
+    log_probs, groups = judged.log_probs, copies.pixel_copies(images)
+    if (is_novel := uncertainty.is_novel(judged, reference)) is not None:
+        log_probs = np.where(is_novel[:, None], -np.log(log_probs.shape[1]), log_probs)
+    if isinstance(encoder := scorer.encoder, TokenEncoder) and (pooled := encoder.backbone.pooled):
+        groups = copies.joined(groups, copies.token_copies(encoder.tokens(images, pooled)))
+    is_own = np.isin(digests_of(images), reference.digests)
+    labelled = _training_features(scorer, reference)
+    return checked(chosen(log_probs, judged.features, groups, is_own, count, labelled), count)

@@ -18,10 +18,9 @@ from launch.data.arrays import Source
 from launch.data.examples import Dataset, Description
 from launch.features import encoders
 from launch.fitting import fit as fitting
-from launch.inference import anomalies, calibration
+from launch.inference import anomalies, calibration, results
 from launch.inference.calibration import Examined
 from launch.inference.predictor import Predictor
-from launch.inference import results
 from launch.runtime import devices, hosts, stops
 from launch.runtime.console import UserError, notice
 from launch.runtime.storage import write_json
@@ -104,7 +103,7 @@ def _fitted(
         fitted = fitting.fit(run, data, encoder, workdir, (started, begun))
     predictor = Predictor(run, fitted)
     predictor.encoder = encoder
-    return predictor, data
+    return predictor, fitting.with_twins(data, fitted.fit)
 
 
 def _trained(run: Record, data: Dataset, workdir: Workdir | None, started: float) -> Predictor:

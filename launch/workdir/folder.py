@@ -44,6 +44,7 @@ class Workdir:
         self.sums_file = self.path / "sums.npz"
         self.classes_file = self.path / "classes.npy"
         self.labels_file = self.path / "labels.csv"
+        self.labelling_file = self.path / "labelling" / "state.json"
         self.config_file = self.path / "config.json"
         self.code_file = self.path / "config.py"
         self.metrics_file = self.path / "metrics.jsonl"
@@ -74,7 +75,7 @@ class Workdir:
             yield
 
     def _has_progress(self) -> bool:
-        saved = self.result_file, self.model_file, self.sums_file
+        saved = self.result_file, self.model_file, self.sums_file, self.labelling_file
         return bool(checkpoints.saved_steps(self.checkpoints)) or any(map(Path.exists, saved))
 
     def begun(self) -> record.Parsed | None:

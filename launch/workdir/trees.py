@@ -67,12 +67,13 @@ def _built(node: Any, arrays: Any) -> Any:
 
 def read(path: Path) -> Any:
     """The tree; from a file without a structure, its arrays by name."""
-    try:
-        with path.open("rb") as file, np.load(file) as arrays:
+    with path.open("rb") as file:
+        try:
+            arrays = np.load(file)
             if STRUCTURE not in arrays:
                 return {name: array[()] for name, array in arrays.items()}
             return _built(json.loads(arrays[STRUCTURE].tobytes()), arrays)
-    except (FileNotFoundError, MemoryError):
-        raise
-    except Exception as error:  # zipfile and NumPy raise many kinds.
-        raise UserError(f"{path} is damaged: {error!r:.200}.") from None
+        except MemoryError:
+            raise
+        except Exception as error:  # zipfile and NumPy raise many kinds.
+            raise UserError(f"{path} is damaged: {error!r:.200}.") from None

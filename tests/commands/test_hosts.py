@@ -47,7 +47,8 @@ def test_two_processes_share_every_mishap_and_end_as_one_does(stripes, tmp_path)
     assert not second.exists()
 
     def figures(line):
-        return {k: v for k, v in line.items() if v is not None and not k.endswith("seconds")}
+        flat = {str(path): v for path, v in jax.tree.leaves_with_path(line)}
+        return {k: v for k, v in flat.items() if "seconds" not in k}
 
     result = json.loads((first / "result.json").read_text())
     assert figures(result) == pytest.approx(figures(expected), rel=1e-3)

@@ -390,7 +390,7 @@ def test_other_sizes_splits_and_features(monkeypatch, capsys):
         """The image of class k has the level 50 k, and a size of its own."""
         return [
             {
-                "photo": np.full((40 + n, 64, 3), (50 * (n % 3), 0, 9), np.uint8),
+                "photo": np.full((40 + n, 64, 3), (50 * (n % 3), 12 * n, count), np.uint8),
                 "kind": n % 3 if labelled else -1,
                 "file": f"{n}.png",
             }
@@ -408,7 +408,7 @@ def test_other_sizes_splits_and_features(monkeypatch, capsys):
     assert data.description.class_names == ("crane", "owl", "wren")
     assert data.description.image_shape == (24, 32, 3)
     assert [len(split.labels) for split in data[:3]] == [12, 3, 3]
-    for images, labels in data[:3]:
+    for images, labels in (part.split for part in data[:3]):
         assert (images[..., 0] == 50 * labels[:, None, None]).all()
     said = capsys.readouterr().err
     assert "split(s) extra" in said and "not using 4 images without a label" in said

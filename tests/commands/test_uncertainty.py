@@ -72,15 +72,17 @@ def test_predict_flags_noise_and_covers_the_labels_without_the_data(workdir, tmp
     assert [set(np.array(NAMES)[inside]) for inside in found.label_set] == [*map(set, sets[::7])]
 
 
-def test_suggestions_leave_out_foreign_images_labelled_ones_and_repeats(workdir, tmp_path, capsys):
+def test_suggestions_leave_out_labelled_images_and_repeats(workdir, tmp_path, capsys):
     new = tiny.stripes(20, seed=5, side=4)[0]
-    images = np.concatenate([new, new, training_set()[0], REAL[0][:20], NOISE])
+    images = np.concatenate([new, new, training_set()[0], REAL[0][:20]])
     rows = written(suggest, workdir, tmp_path, "--count=50", images=images)
     ids = [int(row["id"]) for row in rows]
-    assert 16 <= len(set(ids)) == len(ids) and max(ids) < 20
+    assert sorted(ids) == list(range(20))
     entropy = predictor.load(workdir).uncertainty(images[ids, ..., None]).entropy
     assert entropy[:5].mean() > entropy[5:].mean()
     assert "fewer than the 50 asked for" in capsys.readouterr().err
+    with_foreign = predictor.load(workdir).suggest(np.concatenate([new, NOISE])[..., None], 3)
+    assert with_foreign[0] >= 20
 
 
 def test_the_audit_and_the_report_find_flipped_labels(workdir, tmp_path):

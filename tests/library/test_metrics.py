@@ -223,6 +223,13 @@ def test_a_batch_takes_one_image_from_each_uncertain_cluster():
     assert cluster[metrics.select_batch(log_probs, features, 1, labelled=features[:1])] == 1
 
 
+def test_a_batch_takes_a_small_cluster_of_a_large_pool_before_any_lone_image():
+    cluster = np.repeat(range(13), [3000, 2000, 12, *[1] * 10])
+    features = np.eye(64)[cluster] + 0.01 * np.random.default_rng(0).normal(size=(5022, 64))
+    assert cluster[metrics.select_batch(None, features, 3)].tolist() == [0, 1, 2]
+    assert len({*metrics.select_batch(None, features[-600:], 600)}) == 600
+
+
 def test_rejecting_the_least_confident_images():
     probs = np.array([[0.9, 0.1], [0.6, 0.4], [0.2, 0.8], [0.3, 0.7]])
     errors = diagnostics.rejection_errors(outcomes(np.log(probs), np.array([0, 1, 0, 1])))

@@ -8,9 +8,10 @@ import pytest
 from PIL import Image
 from scipy.ndimage import gaussian_filter
 
-from launch import configs, predict
+from launch import configs, evaluate, predict
 from launch.data import splits
 from launch.estimator import ImageClassifier
+from launch.inference import audit
 from tests.commands.running import train
 from tests.pretrained.test_commands import IMAGES, LABELS
 
@@ -78,6 +79,26 @@ def test_test_images_that_copy_training_images_are_named_and_left_out(tmp_path, 
     assert "30.png, 31.png" in told and "39.png" not in told
     assert set(result["classes"]) == {"0", "1"} and 0 <= result["auroc"] <= 1
     assert result["error_interval"][0] <= result["error"] <= result["error_interval"][1]
+
+
+def test_other_data_are_scored_without_their_copies_of_training_images(settings, tmp_path, capsys):
+    np.savez(tmp_path / "own.npz", images=objects(30), labels=np.arange(30) % 2)
+    other = np.concatenate([exposed(objects(30)[:6], 0), objects(10, seed=1)])
+    np.savez(tmp_path / "other.npz", images=other, labels=np.arange(16) % 2)
+    train("pretrained_linear", tmp_path / "own.npz", tmp_path / "run", **settings)
+    capsys.readouterr()
+    evaluate.main([f"--workdir={tmp_path}/run", f"--data={tmp_path}/other.npz"])
+    result = json.loads(capsys.readouterr().out)
+    assert (result["num_examples"], result["num_copies"]) == (10, 6)
+
+
+def test_a_missing_group_is_no_group_and_an_audit_remembers_the_others(settings, monkeypatch):
+    images, labels, groups = objects(12), np.arange(12) % 2, [*"aabbcc", None, None, *[np.nan] * 4]
+    model, seen = ImageClassifier(settings=settings).fit(images, labels, groups), []
+    real = audit.audit
+    monkeypatch.setattr(audit, "audit", lambda *given: seen.append(given[3]) or real(*given))
+    model.audit(images, labels)
+    assert sorted(np.bincount(seen[0].train.groups)) == [1] * 6 + [2] * 3
 
 
 def test_a_class_with_a_fiftieth_of_the_labels_is_learned_and_not_called_wrong(settings):

@@ -1,0 +1,88 @@
+"""From a folder and a workdir to a sitting, new or resumed."""
+
+import dataclasses
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from launch.configs.choice import Choice
+from launch.data import arrays, decoding, files, labels, sources
+from launch.data.arrays import Columns, Pictures, Source
+from launch.inference.pool import Pool, existing_labels
+from launch.label_page.models import Models, remove_model
+from launch.label_page.store import Mark, Store
+from launch.runs import run
+from launch.runtime.console import UserError, notice
+from launch.workdir import record
+from launch.workdir.folder import Workdir
+
+_CONFIG = "pretrained_tick"
+
+
+def _is_writable(file: str) -> bool:
+    """Whether a table's cell gives this path back."""
+    has_backslash = os.sep == "/" and "\\" in file
+    return files.as_text(file) == file and not ({"\r", "\n"} & {*file} or has_backslash)
+
+
+def _marks_of(source: Source, store: Store, known: set[str]) -> dict[str, Mark]:
+    marks = {}
+    for raw in source.splits.values():
+        classes, faults = labels.find_classes(raw, source.class_names), decoding.faults(raw.images)
+        for row, file in enumerate(getattr(raw.images, "places", ())):
+            if file in known and row not in faults:
+                how = "random" if raw.is_random is None or raw.is_random[row] else "chosen"
+                marks[file] = Mark(classes.names[classes.of_image[row]], how)
+                store.groups |= {} if raw.groups is None else {file: str(raw.groups[row])}
+    return marks
+
+
+def opened(
+    source: str,
+    workdir: Workdir,
+    overrides: dict[str, Any],
+    class_names: list[str],
+    uses_labels: bool,
+    max_error: float,
+) -> Models:
+    """The workdir holds a `pretrained_tick` run of labels.csv and the source when this returns."""
+    source, is_new = sources.canonical(source), not workdir.labelling_file.exists()
+    saved = record.parse(workdir.config_file) if workdir.config_file.exists() else None
+    own = {"data": str(workdir.labels_file.resolve()), "unlabelled": source}
+    if saved and is_new and (saved.name, saved.settings["data"]) != (_CONFIG, own["data"]):
+        raise UserError(f"{workdir.path} holds a run that was not labelled here. Choose a new one.")
+    given = run.choose(_CONFIG, (saved.settings if saved else {}) | overrides | own)
+    columns: Any = dict.fromkeys(["file_column", "label_column", "group_column"], "")
+    chosen: Choice = given._replace(config=dataclasses.replace(given.config, **columns))
+
+    images = sources.read_unlabelled(source, columns=Columns(given.config.file_column))
+    if not (isinstance(images, Pictures) and Path(images.places[0]).is_file()):
+        raise UserError(f"The page labels image files, and {source} has none. Try launch.suggest.")
+    # By a hash of each name, so that the draws so far stay a fair sample when files are added.
+    keys = [hashlib.sha256(f"{chosen.config.seed} {id}".encode()).digest() for id in images.ids]
+    drawn = sorted(range(len(images)), key=keys.__getitem__)
+    is_same = saved and not record.differences(saved, workdir.code_file, chosen)
+    pool = Pool(arrays.take(images, drawn), chosen, saved.data if saved and is_same else None)
+    for row, file in enumerate(images.places[at] for at in drawn):
+        if not _is_writable(file):
+            pool.faults[row] = f"{files.as_text(file)} has a name that no table can hold."
+
+    store, marks = Store(workdir), {}
+    if is_new and uses_labels and not store.marks and (found := existing_labels(source, given)):
+        marks = _marks_of(found, store, set(filter(_is_writable, images.places)))
+    with workdir.locked():
+        if not saved:
+            workdir.admit(chosen, pool.record.data)
+        store.start(marks, class_names if is_new or not store.classes else [])
+        if not is_same:
+            remove_model(workdir)
+            workdir.write(pool.record)
+    if class_names and not chosen.config.text_prior:
+        notice(
+            "Guesses begin once two classes have a label. With --config.text_prior they begin at "
+            "once, from the classes' names, after a download of 810 MB."
+        )
+    return Models(pool, np.argsort(drawn).tolist(), store, workdir, max_error)
