@@ -1,48 +1,103 @@
-"""Write a run's classifier as one file, which `jax.export` loads and runs at any batch size.
+"""Write a run's model as one file, for uint8 images [N, H, W, C] and any N.
 
-    python -m launch.export --workdir=DIR --output=FILE
+    python -m launch.export --workdir=DIR --output=model.onnx
 
-`jax.export.deserialize(bytearray(contents)).call(images)` takes uint8 images [N, H, W, C], of the
-size that the run trained at, and gives their probabilities [N, K], or from a model of anomalies
-their novelty [N].
+An ONNX file gives `probabilities` and `novelty`. Its metadata has the class names, the thresholds
+and the way to prepare an image. Any other name writes a `jax.export` file, which gives the
+probabilities, with that metadata beside it in NAME.json. A model of anomalies gives only novelty.
 """
 
+import dataclasses
+import importlib.util
+import json
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from absl import flags
 
+from launch.data import extras
 from launch.inference.predictor import Predictor
 from launch.runtime import command
 from launch.runtime.console import UserError, notice
+from launch.shipping import metadata
+from launch.shipping.limits import require_small
 from launch.workdir import folder
 from launch.workdir.outputs import Output
+
+_OTHER_FORMATS = (
+    ".ckpt .engine .gguf .h5 .hdf5 .joblib .keras .mlmodel .mlpackage .npy .npz .ort .pb .pickle "
+    ".pkl .pt .pt2 .pte .pth .safetensors .tf .tflite .torchscript .trt .xml"
+)
+
+
+def _as_onnx(predictor: Predictor, about: dict[str, Any]) -> bytes:
+    from launch.shipping import onnx_file
+
+    if predictor.record.task.dtype != np.float32:
+        notice("The model is bfloat16 and the file float32, so their results differ a little.")
+        chosen = predictor.record.choice
+        chosen = chosen._replace(config=dataclasses.replace(chosen.config, precision="float32"))
+        predictor = dataclasses.replace(predictor, record=predictor.record._replace(choice=chosen))
+    scorer, reference = predictor.scorer, predictor.reference
+
+    def outputs(images: Any) -> dict[str, Any]:
+        judged = scorer.traced(images, reference)
+        probs = None if predictor.finds_anomalies else jax.numpy.exp(judged.log_probs)
+        found = {"probabilities": probs, "novelty": judged.novelty}
+        return {name: x for name, x in found.items() if x is not None}
+
+    return onnx_file.serialised(outputs, predictor.image_shape, about)
+
+
+def _as_jax(predictor: Predictor, platforms: list[str] | None) -> bytearray:
+    (batch,) = jax.export.symbolic_shape("batch")
+    images = jax.ShapeDtypeStruct((batch, *predictor.image_shape), np.uint8)
+    # Each operation would otherwise carry the paths of the source files that made it.
+    frames = jax.config.values[option := "jax_traceback_in_locations_limit"]
+    jax.config.update(option, 0)
+    try:
+        exported = jax.export.export(jax.jit(predictor), platforms=platforms)(images)
+    finally:
+        jax.config.update(option, frames)
+    require_small(len(exported.mlir_module_serialized))
+    notice(f"The jax.export file is for {' and '.join(exported.platforms)}.")
+    return exported.serialize()
 
 
 def main(arguments: Sequence[str]) -> None:
     values = flags.FlagValues()
-    workdir, output = folder.define_flags(values), Output(values, "The file to write.")
+    workdir = folder.define_flags(values)
+    output = Output(values, "A .onnx file, or another name for a jax.export file.")
     platforms = flags.DEFINE_list(
-        "platforms", None, "Any of cpu, cuda, rocm and tpu; by default, this machine's.", values
+        "platforms", None, "For jax.export: cpu, cuda, rocm, tpu. By default, this one.", values
     )
     command.parse(values, arguments, __doc__)
     if unknown := set(platforms.value or ()) - {"cpu", "cuda", "rocm", "tpu"}:
         raise UserError(f"--platforms takes cpu, cuda, rocm and tpu, given {min(unknown)!r}.")
-    output.require_free(workdir())
+    if (suffix := output.path.suffix.lower()) in _OTHER_FORMATS.split():
+        raise UserError(
+            f"A {suffix} file cannot be written. Give --output a name that ends in .onnx for ONNX, "
+            "or in .jax for a jax.export file."
+        )
+    if (is_onnx := suffix == ".onnx") and platforms.value:
+        raise UserError("--platforms is for a jax.export file. An ONNX file runs on any.")
+    if is_onnx and not importlib.util.find_spec("onnx"):
+        raise UserError(f"The output is ONNX. {extras.how_to_install('onnx', 'Writing')}")
+    outputs = [output] if is_onnx else [output, output.beside(".json")]
+    for each in outputs:
+        each.require_free(workdir())
 
-    classifier = Predictor.load(workdir())
-    (batch,) = jax.export.symbolic_shape("batch")
-    images = jax.ShapeDtypeStruct((batch, *classifier.image_shape), np.uint8)
-    exported = jax.export.export(jax.jit(classifier), platforms=platforms.value)(images)
-    with output.opened() as file:
-        file.write(exported.serialize())
-    outputs = f"its columns are the class_names in {workdir().config_file}"
-    if classifier.finds_anomalies:
-        outputs = f"gives their novelty, whose threshold is in {workdir().result_file}"
+    predictor = Predictor.load(workdir())
+    about = metadata.describe(predictor)
+    model = _as_onnx(predictor, about) if is_onnx else _as_jax(predictor, platforms.value)
+    for each, contents in zip(outputs, [model, json.dumps(about, indent=2).encode()], strict=False):
+        with each.opened() as file:
+            file.write(contents)
     notice(
-        f"Wrote {output.path}, for {' and '.join(exported.platforms)}. It takes uint8 images "
-        f"[N, {', '.join(map(str, classifier.image_shape))}], and {outputs}."
+        f"Wrote {' and '.join(str(each.path) for each in outputs)}. The model takes uint8 images "
+        f"[N, {', '.join(map(str, predictor.image_shape))}]."
     )
 
 

@@ -17,6 +17,7 @@ from collections.abc import Sequence
 from absl import flags
 
 from launch.configs import choice
+from launch.data import extras
 from launch.inference import results, uncertainty
 from launch.label_page import opening
 from launch.label_page.models import Models
@@ -61,7 +62,7 @@ def main(arguments: Sequence[str]) -> None:
     command.parse(values, arguments, __doc__)
     uncertainty.require_fraction("max_error", max_error.value)
     if not importlib.util.find_spec("flask"):
-        raise UserError('The page needs the "label" extra: pip install "bda-jax[label]".')
+        raise UserError(f"The page cannot start. {extras.how_to_install('label', 'Serving')}")
 
     with contextlib.ExitStack() as stack:
         try:  # A lock of its own, since each fit takes the workdir's.

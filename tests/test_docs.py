@@ -8,10 +8,13 @@ ROOT = Path(__file__).parents[1]
 PAGES = {
     page: page.read_text() for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 }
+BLOCKS = {page: re.findall(r"```python\n(.*?)```", text, re.DOTALL) for page, text in PAGES.items()}
+# These need an exported model, so tests/pretrained/test_onnx.py runs them.
+DEPLOYED = [block for blocks in BLOCKS.values() for block in blocks if "onnxruntime" in block]
 SCRIPTS = {
-    page.relative_to(ROOT).as_posix(): "\n".join(blocks)
-    for page, text in PAGES.items()
-    if (blocks := re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+    page.relative_to(ROOT).as_posix(): script
+    for page, blocks in BLOCKS.items()
+    if (script := "\n".join(block for block in blocks if block not in DEPLOYED))
 }
 
 

@@ -79,14 +79,27 @@ def label_sets(
         labels: The held-out images'. A class with 2 / (1 - coverage) groups of them gets a quantile
             of its own, and so that coverage by itself. The other classes share one.
     """
-    nll, scores = -as_log_probs(log_probs), np.asarray(held_out_nll)
-    numbers, num_classes = numbered(groups, len(scores)), nll.shape[1]
+    nll = -as_log_probs(log_probs)
+    limits = label_set_limits(held_out_nll, nll.shape[1], coverage, labels, groups)
+    return (nll <= limits) | (nll == nll.min(axis=1, keepdims=True))
+
+
+def label_set_limits(
+    held_out_nll: Float[ArrayLike, " M"],
+    num_classes: int,
+    coverage: float,
+    labels: Int[ArrayLike, " M"] | None,
+    groups: ArrayLike | None,
+) -> Float[np.ndarray, " K"]:
+    """The largest -log p with which each class is in one of the `label_sets`."""
+    scores = np.asarray(held_out_nll)
+    numbers = numbered(groups, len(scores))
     limits = np.full(num_classes, conformal_quantile(scores, coverage, numbers))
     if labels is not None:
         labels, needed = np.asarray(labels), round(_OWN_QUANTILE / (1 - coverage))
         for k in np.flatnonzero(groups_per_class(labels, numbers, num_classes) >= needed):
             limits[k] = conformal_quantile(scores[labels == k], coverage, numbers[labels == k])
-    return (nll <= limits) | (nll == nll.min(axis=1, keepdims=True))
+    return limits
 
 
 def label_suspicion(

@@ -52,9 +52,8 @@ def is_novel(judged: Judged, reference: Reference) -> Bool[np.ndarray, " N"] | N
 def label_sets(
     log_probs: Float[np.ndarray, "N K"], held_out: HeldOutImages, coverage: float
 ) -> Bool[np.ndarray, "N K"]:
-    scores = np.where(held_out.is_correct, 0, held_out.nll)
     known = {"labels": held_out.labels, "groups": held_out.groups}
-    return metrics.label_sets(log_probs, scores, coverage, **known)
+    return metrics.label_sets(log_probs, held_out.set_scores, coverage, **known)
 
 
 def of(judged: Judged, reference: Reference, coverage: float) -> Uncertainty:

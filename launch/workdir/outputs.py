@@ -1,10 +1,11 @@
 """A command's --output, which never takes the place of an input or of a person's work."""
 
 import contextlib
+import copy
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Self
 
 from absl import flags
 
@@ -26,18 +27,24 @@ class Output:
         self._overwrite = flags.DEFINE_bool(
             "overwrite", False, "Replace a file that is no unchanged, earlier output.", values
         )
-        self._suffixes = suffixes
+        self._suffixes, self._ending = suffixes, ""
 
     @property
     def path(self) -> Path:
-        return local_path(self._text.value, "--output")
+        return local_path(self._text.value + self._ending, "--output")
+
+    def beside(self, ending: str) -> Self:
+        """A second file, whose name is the first's and then `ending`."""
+        other = copy.copy(self)
+        other._ending = ending
+        return other
 
     def require_free(self, workdir: Workdir | None, *sources: str | None) -> None:
         """Call it before the work. The workdir's own sources count as inputs too."""
         path = self.path
         if path.is_dir() or (self._suffixes and path.suffix.lower() not in self._suffixes):
             ending = f" that ends in {' or '.join(self._suffixes)}" * bool(self._suffixes)
-            raise UserError(f"--output must be a file{ending}, given {self._text.value!r}.")
+            raise UserError(f"--output must be a file{ending}, given {str(path)!r}.")
         if workdir and workdir.owns(path):
             raise UserError(f"--output would overwrite the run's {path.name}. Choose another file.")
         if not (path.exists() and path.stat().st_size):

@@ -24,6 +24,11 @@ class HeldOutImages(NamedTuple):
     labels: Int[np.ndarray, " M"] | None
     groups: Int[np.ndarray, " M"]
 
+    @property
+    def set_scores(self) -> Float[np.ndarray, " M"]:
+        """A label set always has the top class, so a right one scores 0."""
+        return np.where(self.is_correct, 0, self.nll)
+
 
 class Reference(NamedTuple):
     """The defaults are those of a model that has seen no held-out image.

@@ -2,7 +2,7 @@ import ast
 from pathlib import Path
 
 LAUNCH = Path(__file__).parents[2] / "launch"
-ORDER = "runtime configs data features workdir training fitting inference report runs"
+ORDER = "runtime configs data features workdir training fitting inference shipping report runs"
 RANKS = {folder: rank for rank, folder in enumerate(ORDER.split())}
 
 
