@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from jaxtyping import ArrayLike, Float
+import scipy.linalg
+from jaxtyping import ArrayLike, Bool, Float
 
 from bda_jax._core.groups import numbered
 
@@ -40,3 +41,17 @@ def leave_groups_out(
 def blocks_of(matrix: Any) -> Callable[[np.ndarray], Any]:
     """The `precision` of `leave_groups_out`, from the whole of P."""
     return lambda rows: matrix[rows[:, :, None], rows[:, None, :]]
+
+
+def downdate(
+    factor: Float[ArrayLike, "N N"], is_absent: Bool[np.ndarray, " N"]
+) -> Float[np.ndarray, "N G"]:
+    """R for which P - R R^T is the precision without some examples g: R R^T = P_:g P_gg^-1 P_g:.
+
+    It serves any input, where `leave_groups_out` serves the absent examples themselves. `factor`
+    is the lower Cholesky factor of P's inverse.
+    """
+    units = np.arange(len(is_absent))[:, None] == np.flatnonzero(is_absent)
+    columns = scipy.linalg.cho_solve((factor, True), units.astype(np.float32))
+    block = np.linalg.cholesky(columns[is_absent].astype(float))
+    return (columns @ np.linalg.inv(block).T).astype(np.float32)

@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from bda_jax._core.groups import numbered
 from bda_jax.gp.exact import ExactGP, ExactPosterior
+from bda_jax.gp.held_out import downdate
 from bda_jax.heads.exact import solved
 from bda_jax.heads.fit import Fit, HeldOut, Inputs
 from bda_jax.interfaces import Moments
@@ -44,18 +45,12 @@ class AnomalyFit(Fit):
     def explained(
         self, image: Float[np.ndarray, "h w D"], is_absent: Bool[np.ndarray, " N"]
     ) -> tuple[Float[np.ndarray, "h w"], Float[np.ndarray, " N"]]:
-        """One image's map without some training images, and each one's weight in explaining it.
-
-        For P = C^-1 and u = P k, leaving out the patches g adds u_g^T P_gg^-1 u_g to the variance.
-        """
+        """One image's map without some training images, and each one's weight in explaining it."""
         variance, covariance = jax.device_get(_at_patches(self.posterior, image))
-        out = is_absent[self.owners]
-        given = np.c_[np.eye(len(out), dtype=np.float32)[:, out], covariance.sum(axis=1)]
-        solution = scipy.linalg.cho_solve((self.posterior.factor, True), given)
-        weights, columns = solution[:, -1], solution[:, :-1]
-        inverse, u = np.linalg.inv(columns[out]), columns.T @ covariance
-        weights = weights - columns @ (inverse @ weights[out])
-        added = np.sum(u * (inverse @ u), axis=0).reshape(variance.shape)
+        factor, total = self.posterior.factor, covariance.sum(axis=1)
+        root = downdate(factor, is_absent[self.owners])
+        weights = scipy.linalg.cho_solve((factor, True), total) - root @ (root.T @ total)
+        added = np.sum((root.T @ covariance) ** 2, axis=0).reshape(variance.shape)
         return variance + added, np.bincount(self.owners, weights, len(is_absent))
 
 
@@ -104,7 +99,7 @@ def anomaly_gp(
     chosen, means = map(np.array, zip(*found, strict=True))
     z = chosen.swapaxes(0, 1).reshape(-1, shape[3])[:num_patches]
     kernel = RBF(1.0, np.sqrt(max(1 - np.sum(means.mean(axis=0) ** 2), 1e-2) / 2))
-    zeros = np.zeros((len(z), 1), np.float32)
+    zeros: Any = np.zeros((len(z), 1), np.float32)
     factor = solved(np.asarray(kernel(z, z)) + _NOISE * np.eye(len(z)), zeros).factor
     posterior = ExactPosterior(jax.device_get(ExactGP(kernel, _NOISE)), z, zeros, factor, zeros)
     fit = AnomalyFit(posterior, None, None, None, np.resize(held, len(z)))  # type: ignore[arg-type]

@@ -52,6 +52,7 @@ def _path(x: np.ndarray, labelling: Labelling, penalties: Sequence[float]) -> It
         bias[present] = 0
         if len(present) > 1:
             with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+                warnings.filterwarnings("ignore", "The number of unique classes")
                 model.set_params(C=1 / penalty).fit(x, labelling.labels)
             fitted = present[-len(model.coef_) :]  # Two classes have one logit.
             weights[:, fitted], bias[fitted] = model.coef_.T, model.intercept_

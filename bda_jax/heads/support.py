@@ -8,6 +8,7 @@ import scipy.linalg
 from jaxtyping import Bool, Float, Int
 
 from bda_jax.gp import ExactPosterior, SparsePosterior
+from bda_jax.gp.held_out import downdate
 from bda_jax.heads.batches import covariance, in_tiles
 from bda_jax.heads.fit import Fit
 from bda_jax.heads.pool import SelfTrained
@@ -20,13 +21,12 @@ def _exact(fit: Fit) -> Any:
     return posterior.labelled if isinstance(posterior, SelfTrained) else posterior
 
 
-def _without(posterior: ExactPosterior, solved: np.ndarray, is_absent: np.ndarray) -> np.ndarray:
-    """From columns C^-1 b to what they would be without each one's absent examples."""
-    for column, out in zip(solved.T, is_absent, strict=True):
-        if out.any():
-            units = np.arange(len(out))[:, None] == np.flatnonzero(out)
-            precision = scipy.linalg.cho_solve((posterior.factor, True), units)
-            column -= precision @ np.linalg.solve(precision[out], column[out])
+def _solved(posterior: ExactPosterior, b: np.ndarray, is_absent: np.ndarray) -> np.ndarray:
+    """C^-1 b, with each column's absent examples left out."""
+    solved = scipy.linalg.cho_solve((posterior.factor, True), b)
+    for at in np.flatnonzero(is_absent.any(axis=1)):
+        root = downdate(posterior.factor, is_absent[at])
+        solved[:, at] -= root @ (root.T @ b[:, at])
     return solved
 
 
@@ -37,8 +37,7 @@ def example_weights(
     if not isinstance(posterior := _exact(fit), ExactPosterior):
         return None
     between = in_tiles(covariance, posterior.prior.kernel, posterior.inputs, x)
-    solved = scipy.linalg.cho_solve((posterior.factor, True), between)
-    return _without(posterior, solved, is_absent).T
+    return _solved(posterior, between, is_absent).T
 
 
 def support_maps(
@@ -59,7 +58,7 @@ def support_maps(
         alpha = alpha[:, classes]
     else:
         kernel, z = posterior.prior.kernel, posterior.inputs
-        alpha = _without(posterior, np.asarray(posterior.alpha)[:, classes], is_absent)
+        alpha = _solved(posterior, np.asarray(posterior.targets)[:, classes], is_absent)
     parts, places = jax.device_get(_by_patch(kernel, x, z))
 
     def spread(axis: int) -> Float[np.ndarray, "B P _"]:

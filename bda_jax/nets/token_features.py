@@ -123,4 +123,4 @@ def patch_features(
 ) -> Callable[[Params, Images], Float[Array, "B h w D"]]:
     """Like `token_features`, for every patch's token at three quarters of the module's depth."""
     require_at_least(1, resolution=resolution)
-    return lambda *given: _at(_layers(module, *given, resolution, tile_size), _LATE)
+    return lambda weights, x: _at(_layers(module, weights, x, resolution, tile_size), _LATE)

@@ -1,6 +1,7 @@
 """DICOM files: their pixels as a viewer shows them, and their patients as groups."""
 
 import contextlib
+import hashlib
 import importlib.util
 import logging
 import warnings
@@ -66,11 +67,13 @@ def read(file: BinaryIO, place: str) -> Bands:
 
 
 def _patient(path: Path) -> str:
+    """A digest, since a group's name may be saved in a table."""
     if may_be(path):
         # A file that cannot be read is named when it is decoded.
         with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
             scan = importlib.import_module("pydicom").dcmread(path, stop_before_pixels=True)
-            return str(scan.get("PatientID") or scan.get("PatientName") or "")
+            if name := str(scan.get("PatientID") or scan.get("PatientName") or ""):
+                return hashlib.sha256(name.encode()).hexdigest()
     return ""
 
 

@@ -222,6 +222,12 @@ def read_folder(tree: Tree, columns: Columns, needs_classes: bool) -> Source:
     return entries.as_source(found, tree.root, _class_names(tables.used), pool or None)
 
 
+def groups_by_file(path: Path, columns: Columns) -> dict[Path, str]:
+    """What a table, or the tables in a folder, say of images that need have no label."""
+    tables = _Tables(Tree(path), columns).all if path.is_dir() else [lone_table(path, columns)]
+    return {file: group for table in tables for file, group in table.groups_by_file().items()}
+
+
 def lone_table(path: Path, columns: Columns, as_released: bool = False) -> Table:
     root = path.parent.parent if _OF_TABLES.fullmatch(path.parent.name) else path.parent
     return Table(path, Tree(root, as_released), split_called(path.stem), columns)

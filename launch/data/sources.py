@@ -9,7 +9,7 @@ import numpy as np
 from launch.configs.presets import SOURCES
 from launch.configs.shared import SHIPPED_SAMPLE
 from launch.data import array_files, arrays, decoding, dicom, entries, files, labels, layouts, tfds
-from launch.data.arrays import GUESSED, Columns, Images, Source
+from launch.data.arrays import GUESSED, Columns, Images, Pictures, Raw, Source
 from launch.data.table_files import SUFFIXES
 from launch.runtime.console import UserError
 
@@ -95,6 +95,17 @@ def read_unlabelled(
     if path.suffix.lower() == ".npy":
         return array_files.read_npy(path)
     return array_files.read_npz_images(_as_npz(path), preferred)
+
+
+def groups_of(source: str, images: Pictures, columns: Columns) -> dict[str, str]:
+    """By their places, the groups of those of a source's unlabelled files that have one."""
+    path = Path(source)
+    has_table = path.is_dir() or path.suffix.lower() in SUFFIXES
+    if has_table and (found := layouts.groups_by_file(path, columns)):
+        return {str(file): group for file, group in found.items()}
+    whole = Source({"train": Raw(images, np.zeros(len(images)), source)}, None)
+    patients = None if columns.group else dicom.with_patients(whole).splits["train"].groups
+    return {} if patients is None else dict(zip(images.places, patients.tolist(), strict=True))
 
 
 def summary(source: Source) -> str:

@@ -143,7 +143,7 @@ def load(
     groups = whole.groups if like.is_split_by_group else rows["train"]
 
     def spare(kept: int = 0) -> int:
-        return max(len(rows["train"]) - max(kept, len(like.class_names)), 0)
+        return max(len(rows["train"]) - max(kept, len(classes.names)), 0)
 
     if "test" not in splits:
         size = max(min(round(_TEST_FRACTION * len(rows["train"])), spare()), 1)

@@ -1,7 +1,7 @@
 """Where a GP on tokens looks in an image, and which training images it leans on."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int, UInt8
@@ -16,7 +16,7 @@ from launch.workdir.grids import as_image
 from launch.workdir.record import Record
 from launch.workdir.reference import Reference
 
-_BATCH = 64
+_BATCH = 16
 _CELL = 14
 _NEAREST = 3
 _INK, _OPACITY = (255, 40, 0), 160
@@ -51,6 +51,7 @@ def explain(
     group_of = dict(zip(reference.digests.tolist(), groups, strict=False))
     own = np.array([group_of.get(digest, -1) for digest in digests_of(images).tolist()])
     maps, nearest, size = [], [], 1 if isinstance(fit, AnomalyFit) else _BATCH
+    weights: Any
     for rows, x in padded_batches(inputs, np.arange(len(images)), size):
         is_absent = np.pad(own[rows, None] == groups, ((0, size - len(rows)), (0, 0)))
         if isinstance(fit, AnomalyFit):
@@ -72,6 +73,7 @@ def overlay(
     """Red where the map is above `floor`. A peak that is only just above it stays faint."""
     heat = (values - floor) / (max(values.max(), _CONTRAST * floor) - floor or 1)
     image = as_image(np.atleast_3d(pixels)).convert("RGB")
-    heat = Image.fromarray(heat.astype(np.float32)).resize(image.size, Image.Resampling.BILINEAR)
+    small = Image.fromarray(heat.astype(np.float32))
+    heat = np.asarray(small.resize(image.size, Image.Resampling.BILINEAR))
     image.paste(_INK, mask=Image.fromarray((_OPACITY * np.clip(heat, 0, 1)).astype(np.uint8)))
     return np.asarray(image)

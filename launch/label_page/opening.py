@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from launch.configs.choice import Choice
-from launch.data import arrays, decoding, files, labels, sources
+from launch.data import arrays, decoding, files, labels, sources, splits
 from launch.data.arrays import Columns, Pictures, Source
 from launch.inference.pool import Pool, existing_labels
 from launch.label_page.models import Models, remove_model
@@ -28,7 +28,7 @@ def _is_writable(file: str) -> bool:
     return files.as_text(file) == file and not ({"\r", "\n"} & {*file} or has_backslash)
 
 
-def _marks_of(source: Source, store: Store, known: set[str]) -> dict[str, Mark]:
+def _marks_of(source: Source, known: set[str]) -> dict[str, Mark]:
     marks = {}
     for raw in source.splits.values():
         classes, faults = labels.find_classes(raw, source.class_names), decoding.faults(raw.images)
@@ -36,7 +36,6 @@ def _marks_of(source: Source, store: Store, known: set[str]) -> dict[str, Mark]:
             if file in known and row not in faults:
                 how = "random" if raw.is_random is None or raw.is_random[row] else "chosen"
                 marks[file] = Mark(classes.names[classes.of_image[row]], how)
-                store.groups |= {} if raw.groups is None else {file: str(raw.groups[row])}
     return marks
 
 
@@ -71,8 +70,10 @@ def opened(
             pool.faults[row] = f"{files.as_text(file)} has a name that no table can hold."
 
     store, marks = Store(workdir), {}
+    groups = sources.groups_of(source, images, splits.columns_of(given.config))
+    store.groups = groups if given.config.group_column else groups | store.groups
     if is_new and uses_labels and not store.marks and (found := existing_labels(source, given)):
-        marks = _marks_of(found, store, set(filter(_is_writable, images.places)))
+        marks = _marks_of(found, set(filter(_is_writable, images.places)))
     with workdir.locked():
         if not saved:
             workdir.admit(chosen, pool.record.data)

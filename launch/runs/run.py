@@ -134,7 +134,8 @@ def learn(
         predictor = _trained(run, data, workdir, started)
     if predictor.finds_anomalies:
         anomalies.calibrate(predictor, data)
-        return predictor, data, Examined(*predictor.fit.held_out()[:2], None)  # type: ignore[union-attr]
+        rows, log_probs, _ = predictor.fit.held_out()  # type: ignore[union-attr]
+        return predictor, data, Examined(rows, log_probs, None)
     grouping.announce_seen(data)
     predictor.saved_reference, examined = calibration.calibrated(
         predictor.scorer, run.choice.config, predictor.fit, data

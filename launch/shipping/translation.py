@@ -44,7 +44,7 @@ def _places(shape: Any, numbers: Any, sizes: Any, indices: Any) -> Any:
     places = lax.iota(np.int32, math.prod(shape)).reshape(shape)
     offsets = lax.gather(places, jnp.zeros_like(indices), numbers, sizes, mode="clip")
     axes = list(numbers.start_index_map)
-    strides = np.int32([math.prod(shape[axis + 1 :]) for axis in axes])
+    strides = np.array([math.prod(shape[axis + 1 :]) for axis in axes], np.int32)
     starts = jnp.clip(indices, 0, np.subtract(shape, sizes)[axes]) * strides
     return offsets + jnp.expand_dims(starts.sum(-1), numbers.offset_dims)
 
@@ -185,8 +185,8 @@ class Translation(Graph):
             case _ if name in _SCATTERS and not isinstance(inputs[1], Tensor):
                 return self._scatter(_SCATTERS[name], params["dimension_numbers"], takes, inputs)
             case "dot_general":
-                product = self._product(*params["dimension_numbers"], takes, inputs)
-                return self.reshape(product, gives.shape)
+                summed, batch = params["dimension_numbers"]
+                return self.reshape(self._product(summed, batch, takes, inputs), gives.shape)
             case "triangular_solve" if not isinstance(x, Tensor):
                 with jax.enable_x64(True):
                     identity = np.broadcast_to(np.eye(shape[-1]), shape)

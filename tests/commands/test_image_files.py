@@ -4,6 +4,7 @@ import shutil
 import struct
 import unicodedata
 import zlib
+from types import SimpleNamespace
 
 import numpy as np
 import pillow_heif
@@ -213,7 +214,7 @@ def test_a_list_of_arrays_and_pil_images_of_any_sizes(tmp_path):
     np.testing.assert_array_equal(prepared, expected)
     with pytest.raises(UserError, match="at least one image"):
         prepare_like([], like)
-    prepared = Predictor(None, like, None).prepare([COLOUR[0], large])
+    prepared = Predictor(SimpleNamespace(data=like), None).prepare([COLOUR[0], large])
     np.testing.assert_array_equal(prepared, [COLOUR[0], resized])
 
 
@@ -325,7 +326,7 @@ def test_a_broken_image_is_named(tmp_path, spoil, message):
     [
         (limits, "MOST_IMAGES", 17, "more than 17 images"),
         (limits, "MOST_CLASSES", 2, "3 classes, and the limit is 2"),
-        (limits, "LONGEST_SIDE", 7, "8x6 are over the limit of 7.*--config.image_size="),
+        (limits, "LONGEST_SIDE", 7, "8x8 are over the limit of 7.*--config.image_size="),
         (limits, "host_memory", lambda: 1000, "third of the memory.*--config.image_size=4"),
         (Image, "MAX_IMAGE_PIXELS", 20, "00.png is too large.*40 pixels"),
     ],
@@ -335,7 +336,7 @@ def test_limits_come_before_any_decoding(tmp_path, monkeypatch, owner, limit, va
     monkeypatch.setattr(owner, limit, value)
     monkeypatch.delattr(ImageFile.ImageFile, "load")
     with pytest.raises(UserError, match=message):
-        load(tmp_path)
+        load(tmp_path, image_size=8, max_image_size=4)
 
 
 def test_unlabelled_sources_keep_their_order(tmp_path):

@@ -227,7 +227,8 @@ def test_patients_are_groups_and_are_never_named(tmp_path, monkeypatch, capsys, 
         made = scan(GREY[row], bits=8, PatientID=f"Secret{row // 2}", PatientName="Secret^Ann")
         made.save_as(path, enforce_file_format=True)
     source = sources.read(str(tmp_path))
-    assert source.splits["train"].groups.tolist() == [f"Secret{row // 2}" for row in range(18)]
+    groups = source.splits["train"].groups.tolist()
+    assert groups[::2] == groups[1::2] and len({*groups}) == 9 and "Secret" not in str(groups)
     assert (summary := sources.summary(source)).startswith("train: 18 images in 9 groups")
     assert sources.read(str(tmp_path), Columns(group="none")).splits["train"].groups is None
     path.write_bytes(path.read_bytes()[:-20])

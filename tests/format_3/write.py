@@ -8,13 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
+from launch import predictor
 from launch.configs import choice
 from launch.runs import run
 from launch.runtime import backbones
 from launch.workdir.folder import Workdir
 from tests import tiny
 from tests.format_1 import write as first
-from tests.format_2.write import outputs, write_backbone
+from tests.format_2 import write as second
 
 SAVED = Path(__file__).with_name("saved")
 _DATA = {"data": "./stripes.npz", "batch_size": 20}
@@ -27,14 +28,23 @@ RUNS = {
     "pooled": ("pretrained_tick", _BACKBONE | {"unlabelled": "./pool.npy"}),
     "sparse": ("pretrained_tick", _BACKBONE | {"num_inducing": 6}),
     "linear": ("pretrained_linear", _BACKBONE),
+    "anomaly": ("pretrained_anomaly", _BACKBONE | {"normal_class": "top"}),
 }
+
+
+def outputs(name):
+    if name != "anomaly":
+        return second.outputs(name)
+    model = predictor.load(name)
+    novelty = model.novelty(np.load("stripes.npz")["x_test"][..., None])
+    return {"novelty": novelty, "is_novel": novelty > model.reference.novelty_threshold}
 
 
 def _write_here():
     np.savez_compressed("stripes.npz", **tiny.arrays(side=6), class_names=["top", "mid", "low"])
     np.save("pool.npy", tiny.stripes(12, seed=2, side=6)[0])
     code = Path(shutil.copy(first.SAVED.with_name("network.py"), "network.py"))
-    write_backbone()
+    second.write_backbone()
     for name, (config, settings) in RUNS.items():
         pinned = {"backbone_sha256": backbones.digest("backbone")} if "backbone" in settings else {}
         chosen = choice.choose(config, **_DATA, **settings, **pinned)

@@ -209,6 +209,14 @@ def test_existing_labels_count_as_random_and_keep_their_groups(photos, tmp_path,
     assert not Page(photos, tmp_path / "other", settings, uses_labels=False).models.store.marks
 
 
+@pytest.mark.parametrize("source", ["", "patients.csv"])
+def test_new_labels_take_their_groups_from_a_table(source, photos, tmp_path, settings):
+    (photos / "patients.csv").write_text("file,patient_id\nred 00.png,p\nblue 02.png,q\n")
+    page = Page(photos / source, tmp_path / "run", settings, COLOURS)
+    page.mark(["red 00.png", "blue 02.png"])
+    assert [row["group"] for row in rows_of(page.workdir.labels_file.read_text())] == ["q", "p"]
+
+
 def test_the_server_answers_only_its_own_page(photos, tmp_path, settings):
     page = Page(photos, tmp_path / "run", settings, COLOURS)
     row, client = page.models.ids.index("red 00.png"), page.client

@@ -124,7 +124,7 @@ def test_the_metadatas_rules_give_the_predictors_decisions(run):
     for coverage, least in about["label_set_thresholds"].items():
         expected = model.uncertainty(images, float(coverage))
         np.testing.assert_array_equal(is_novel, expected.is_novel)
-        np.testing.assert_array_equal((probs >= least) | (probs.T == top).T, expected.label_set)
+        np.testing.assert_array_equal((probs >= least) | (top == probs.T).T, expected.label_set)
     for error, least in about["accept_thresholds"].items():
         accepted = ~is_novel & (top >= (least or np.inf))
         np.testing.assert_array_equal(accepted, model.accept(images, float(error)))
