@@ -37,7 +37,8 @@ def _serve(models: Models, port: int) -> None:
     server = make_server("127.0.0.1", port, make_app(models, token), threaded=True)
     console.mute()  # Every refit would repeat its notices.
     models.start()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in signal.SIGINT, signal.SIGTERM:  # A shell's background job ignores the first.
+        signal.signal(number, signal.default_int_handler)
     print(f"Open http://127.0.0.1:{server.port}/{token}/ and stop with Ctrl-C.", flush=True)
     server.serve_forever()
     print("The labels are saved. Finishing the model; Ctrl-C again leaves that to launch.train.")

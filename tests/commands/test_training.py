@@ -216,7 +216,8 @@ def test_a_deep_gp_starts_warm_and_loads_in_a_new_process(stripes, tmp_path):
     output, _ = running.finish(running.start("evaluate", [f"--workdir={tmp_path / 'deep'}"]))
     loaded = json.loads(output)
     assert loaded.pop("nlpd_misclassified") is deep.pop("nlpd_misclassified") is None
-    assert loaded == pytest.approx(deep, rel=1e-3)
+    assert loaded.keys() == deep.keys()
+    assert jax.tree.leaves(loaded) == pytest.approx(jax.tree.leaves(deep), rel=1e-3)
     classify, data = predictor.load(tmp_path / "deep"), tiny.arrays()
     probs = classify(classify.prepare(data["x_test"]))
     assert nlpd(probs, data["y_test"]) == pytest.approx(deep["nlpd"], rel=1e-3)

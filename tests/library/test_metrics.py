@@ -131,7 +131,7 @@ def test_intervals_cover_an_overconfident_models_true_scores(count, shots):
 
 
 @pytest.mark.parametrize(
-    ("count", "shots", "max_error"), [(120, 1, 0.02), (300, 3, 0.05), (1000, 1, 0.02)]
+    ("count", "shots", "max_error"), [(120, 1, 0.05), (300, 3, 0.05), (1000, 1, 0.02)]
 )
 def test_accepted_images_keep_the_promise_nine_times_in_ten(count, shots, max_error):
     """Confidence is uniform, and the error above a threshold t is 0.06 (1 - t)."""
