@@ -127,12 +127,15 @@ def test_repeats_of_objects_with_arbitrary_labels_are_not_scored_as_known(head):
     assert wrong.mean() > 0.5
 
 
-def test_a_rare_class_is_learned_by_default_and_for_equal_recall():
-    x, y = examples(63, labels=np.repeat([0, 1, 2], [30, 30, 3]), strength=0.8)
-    rare = examples(60, seed=1, labels=np.full(60, 2), strength=0.8)
-    usual, equal = (heads.token_gp(x, y, equal_recall=aim) for aim in (False, True))
-    unaided = usual.replace(link=usual.link.replace(factors=1.0))
-    assert accuracy(unaided, *rare) + 0.1 < min(accuracy(fit, *rare) for fit in (usual, equal))
+@pytest.mark.parametrize(("equal_recall", "strength"), [(False, 1.6), (True, 0.8)])
+def test_a_rare_class_is_learned_by_default_and_at_any_cost_for_equal_recall(
+    equal_recall, strength
+):
+    x, y = examples(63, labels=np.repeat([0, 1, 2], [30, 30, 3]), strength=strength)
+    rare = examples(60, seed=1, labels=np.full(60, 2), strength=strength)
+    fit = heads.token_gp(x, y, equal_recall=equal_recall)
+    unaided = fit.replace(link=fit.link.replace(factors=1.0, offsets=0.0))
+    assert accuracy(unaided, *rare) + 0.3 < accuracy(fit, *rare)
 
 
 @pytest.mark.parametrize("counts", [(200, 200, 200), (570, 30, 30)])
@@ -200,7 +203,7 @@ def test_repeats_that_no_group_declares_are_still_left_out_together():
     (x, y), objects = examples(30, strength=0), np.arange(30).repeat(3)
     fit = heads.token_gp(x[objects] + 0.2 * examples(90, seed=1, strength=0)[0], y[objects])
     assert np.mean(fit.held_out().log_probs.argmax(1) != y[objects]) > 0.5
-    np.testing.assert_array_equal(fit.twins(), objects)
+    np.testing.assert_array_equal(np.unique(fit.twins(), return_inverse=True)[1], objects)
     assert (
         np.mean(fit.latent(examples(60, 2, strength=0)[0])[1] > fit.link.variance_threshold) < 0.15
     )
