@@ -12,13 +12,22 @@ from bda_jax.gp.held_out import downdate
 from bda_jax.heads.batches import covariance, in_tiles
 from bda_jax.heads.fit import Fit
 from bda_jax.heads.pool import SelfTrained
+from bda_jax.heads.text import WithPriorMean
 
 _by_patch = jax.jit(lambda kernel, x, z: kernel.by_patch(x, z))
 
 
-def _exact(fit: Fit) -> Any:
-    posterior = getattr(fit.posterior, "residual", fit.posterior)
-    return posterior.labelled if isinstance(posterior, SelfTrained) else posterior
+def _residual(fit: Fit) -> Any:
+    return fit.posterior.residual if isinstance(fit.posterior, WithPriorMean) else fit.posterior
+
+
+def uses_pool(fit: Fit) -> bool:
+    return isinstance(_residual(fit), SelfTrained)
+
+
+def labelled_posterior(fit: Fit) -> Any:
+    """The posterior given the labels alone, without a pool or a prior mean."""
+    return _residual(fit).labelled if uses_pool(fit) else _residual(fit)
 
 
 def _solved(posterior: ExactPosterior, b: np.ndarray, is_absent: np.ndarray) -> np.ndarray:
@@ -34,7 +43,7 @@ def example_weights(
     fit: Fit, x: Float[np.ndarray, "B L T D"], is_absent: Bool[np.ndarray, "B N"]
 ) -> Float[np.ndarray, "B N"] | None:
     """C^-1 k, the weight of each training label in the mean at `x`; None for a sparse GP."""
-    if not isinstance(posterior := _exact(fit), ExactPosterior):
+    if not isinstance(posterior := labelled_posterior(fit), ExactPosterior):
         return None
     between = in_tiles(covariance, posterior.prior.kernel, posterior.inputs, x)
     return _solved(posterior, between, is_absent).T
@@ -52,7 +61,7 @@ def support_maps(
     A map's sum is that mean, less the part of the class tokens, which have no place. An exact GP
     leaves out the examples that are absent.
     """
-    if isinstance(posterior := _exact(fit), SparsePosterior):
+    if isinstance(posterior := labelled_posterior(fit), SparsePosterior):
         kernel, z = posterior.features.kernel, posterior.features.inducing
         alpha = np.asarray(posterior.features.inverses[0]).T @ np.asarray(posterior.weights)
         alpha = alpha[:, classes]

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 
 from bda_jax import Classifier, heads, nets
 from bda_jax.heads import text
-from bda_jax.heads.pool import SelfTrained
+from bda_jax.heads.support import uses_pool
 from bda_jax.interfaces import Images, Params
 from bda_jax.nets import siglip
 from bda_jax.nets.tokens import IMAGENET
@@ -232,9 +232,7 @@ class PretrainedGPConfig(_Pooled):
             total=data.total,
             **self.head_options(task, data),
         )
-        if data.pool and not isinstance(
-            getattr(fit.posterior, "residual", fit.posterior), SelfTrained
-        ):
+        if data.pool and not uses_pool(fit):
             notice("The pool is not used yet: the labels alone do no better than chance. Add some.")
         return fit
 

@@ -104,6 +104,10 @@ class Dataset(NamedTuple):
     pool: Examples | None = None
     masks: Mapping[str, Path] = {}
 
+    def column(self, name: str) -> np.ndarray:
+        """That field of the training, validation and test images, in turn."""
+        return np.concatenate([getattr(part, name) for part in self[:3]])
+
     def is_seen(self, examples: Examples) -> Bool[np.ndarray, " N"]:
         """Whether each shares its group with a training image."""
         return np.isin(examples.groups, self.train.groups)

@@ -82,7 +82,7 @@ def with_pool(
         notice("\n".join(["Passing over unlabelled images:", *faults.values()]))
         given = arrays.take(given, [row for row in range(len(given)) if row not in faults])
         offered = Examples.of(prepared_like(given, data.description, where))
-    known = np.concatenate([part.digests for part in data[:3]])
+    known = data.column("digests")
     pool = offered.take(~np.isin(offered.digests, known))
     own = f" {len(offered) - len(pool):,} are in the run's own splits." * (len(pool) < len(offered))
     notice(f"{len(pool):,} unlabelled images, of the {len(offered):,} given.{own}")

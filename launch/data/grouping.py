@@ -18,14 +18,17 @@ def _naming(names: Sequence[str]) -> str:
     return ", ".join(names[:_MOST_NAMED]) + more
 
 
-def joined(parts: Sequence[Examples], found: Int[np.ndarray, " N"]) -> list[Examples]:
-    """The parts, with their groups joined by those `found`, which run through all parts."""
-    groups = copies.joined(np.concatenate([part.groups for part in parts]), found)
+def _regrouped(parts: Sequence[Examples], groups: Int[np.ndarray, " N"]) -> list[Examples]:
     ends = np.cumsum([len(part) for part in parts])
     return [
         dataclasses.replace(part, groups=own)
         for part, own in zip(parts, np.split(groups, ends[:-1]), strict=True)
     ]
+
+
+def joined(parts: Sequence[Examples], found: Int[np.ndarray, " N"]) -> list[Examples]:
+    """The parts, with their groups joined by those `found`, which run through all parts."""
+    return _regrouped(parts, copies.joined(np.concatenate([part.groups for part in parts]), found))
 
 
 def with_copies(parts: Sequence[Examples], found: Int[np.ndarray, " N"]) -> list[Examples]:
@@ -50,13 +53,8 @@ def of_source(parts: Sequence[Examples], given: Sequence[np.ndarray | None]) -> 
     texts = [np.full(len(p), "") if t is None else t for p, t in zip(parts, given, strict=True)]
     names, numbers = np.unique(np.concatenate(texts), return_inverse=True)
     groups = np.where(names[numbers] == "", len(names) + np.arange(len(numbers)), numbers)
-    ends = np.cumsum([len(part) for part in parts])
-    parts = [
-        dataclasses.replace(part, groups=own)
-        for part, own in zip(parts, np.split(groups, ends[:-1]), strict=True)
-    ]
     near = copies.pixel_copies(np.concatenate([part.images for part in parts]))
-    return with_copies(parts, near)
+    return with_copies(_regrouped(parts, groups), near)
 
 
 def announce_seen(data: Dataset) -> None:

@@ -24,7 +24,7 @@ def grouped(data: Dataset, encoder: Encoder) -> Dataset:
     """With the near copies that a backbone's tokens show, and the pixels did not."""
     if not (isinstance(encoder, TokenEncoder) and (pooled := encoder.backbone.pooled)):
         return data
-    tokens = encoder.tokens(np.concatenate([part.images for part in data[:3]]), pooled)
+    tokens = encoder.tokens(data.column("images"), pooled)
     train, val, test = grouping.with_copies(data[:3], copies.token_copies(tokens))
     return data._replace(train=train, val=val, test=test)
 
@@ -59,7 +59,7 @@ def fit(
 
 def require_overlap(last: SavedFit, data: Dataset, workdir: Workdir) -> None:
     """Unrelated data are more likely a slip than a wish to lose the model."""
-    digests = np.concatenate([part.digests for part in data[:3]])
+    digests = data.column("digests")
     is_same = last.description.fingerprint == data.description.fingerprint
     if not (is_same or (last.reference and np.isin(digests, last.reference.digests).any())):
         raise UserError(
@@ -73,10 +73,7 @@ def is_current(last: SavedFit, data: Dataset) -> bool:
     before, now, seen = last.description, data.description, last.reference
     assert seen is not None
     data = with_twins(data, last.fitted.fit if before == now else None)
-    digests, labels, groups = (
-        np.concatenate([getattr(part, name) for part in data[:3]])
-        for name in ("digests", "labels", "groups")
-    )
+    digests, labels, groups = (data.column(name) for name in ("digests", "labels", "groups"))
     if before == now and seen.groups is not None and np.array_equal(seen.groups, groups):
         return True
     changes: dict[str, Any] = {

@@ -8,8 +8,9 @@ from jaxtyping import Bool, Float, Int
 from scipy.special import log_softmax
 
 from bda_jax import metrics
+from bda_jax.gp import ExactPosterior
 from bda_jax.gp.link import USUAL_SCALE
-from bda_jax.heads import text
+from bda_jax.heads import Fit, support, text
 from bda_jax.heads.exact import solved
 from bda_jax.metrics import copies
 from launch.data import splits
@@ -115,10 +116,10 @@ def _training_features(scorer: Scorer, reference: Reference) -> Any:
     """None for a GP that is sparse, or on pixels."""
     if reference.feature_gp:
         return reference.feature_gp.posterior.inputs
-    posterior: Any = getattr(scorer.params, "posterior", None)
-    for wrapped in "residual", "labelled":
-        posterior = getattr(posterior, wrapped, posterior)
-    return scorer.params.features(posterior.inputs) if hasattr(posterior, "inputs") else None
+    if not isinstance(fit := scorer.params, Fit):
+        return None
+    posterior = support.labelled_posterior(fit)
+    return fit.features(posterior.inputs) if isinstance(posterior, ExactPosterior) else None
 
 
 def suggest(

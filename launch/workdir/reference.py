@@ -52,10 +52,7 @@ class Reference(NamedTuple):
     link: ClassLink | None = None
 
     def knowing(self, data: Dataset) -> "Reference":
-        known: Any = {
-            name: np.concatenate([getattr(part, name) for part in data[:3]])
-            for name in ("digests", "labels", "groups")
-        }
+        known: Any = {name: data.column(name) for name in ("digests", "labels", "groups")}
         return self._replace(**known)
 
 

@@ -45,12 +45,12 @@ def outputs(name):
     return predictor.load(name, trust_code=True).uncertainty(images, coverage=0.7)._asdict()
 
 
-def _write_here():
+def write_runs(runs, outputs, pool_size):
     np.savez_compressed("stripes.npz", **tiny.arrays(side=6), class_names=["top", "mid", "low"])
-    np.save("pool.npy", tiny.stripes(30, seed=2, side=6)[0])
+    np.save("pool.npy", tiny.stripes(pool_size, seed=2, side=6)[0])
     code = Path(shutil.copy(first.SAVED.with_name("network.py"), "network.py"))
     write_backbone()
-    for name, (config, settings) in RUNS.items():
+    for name, (config, settings) in runs.items():
         pinned = {"backbone_sha256": backbones.digest("backbone")} if "backbone" in settings else {}
         chosen = choice.choose(config, **_DATA, **settings, **pinned)
         run.train(chosen._replace(file=chosen.file and code), Workdir(name))
@@ -61,4 +61,4 @@ def _write_here():
 
 
 if __name__ == "__main__":
-    first.save(_write_here, SAVED)
+    first.save(lambda: write_runs(RUNS, outputs, 30), SAVED)
