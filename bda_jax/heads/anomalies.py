@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
+import scipy
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from bda_jax._core.groups import numbered
@@ -74,7 +74,7 @@ def _distinct(image: Array, count: int) -> tuple[Array, Array]:
 
 
 def anomaly_gp(
-    patches: Inputs, *, groups: ArrayLike | None = None, num_patches: int = 1024
+    patches: Inputs, *, groups: ArrayLike | None = None, num_patches: int = 2048
 ) -> AnomalyFit:
     """An exact GP on the most distinct patches of each of up to 64 normal images.
 

@@ -54,7 +54,8 @@ def token_gp(
 
     Args:
         tokens: [N, L, T, D], as `nets.token_features` gives them.
-        groups: Each example's. Held-out predictions leave out a whole group.
+        groups: Each example's. Held-out predictions leave out a whole group, and the evidence is
+            that of one example of each of its labels.
         pool: Unlabelled tokens, from which an exact GP's mean learns too, unless its held-out
             predictions are no better than chance.
         class_directions: From embeddings to zero-shot logits, which are an exact GP's prior mean.
@@ -68,7 +69,10 @@ def token_gp(
     require_at_least(2, num_inducing=num_inducing)
     labelling = Labelling.of(tokens, labels, groups, num_classes, equal_recall)
     has_pool, order = pool is not None and len(pool) > 0, stratified_order(*labelling[:2])
-    is_exact, some = len(order) <= num_inducing, np.sort(order[:_MOST_EVIDENCE_EXAMPLES])
+    is_exact = len(order) <= num_inducing
+    # The evidence would reward whatever matches an object's further images, and so their label.
+    firsts = np.unique(np.array(labelling[:2])[:, order], axis=1, return_index=True)[1]
+    some = np.sort(order[np.sort(firsts)[:_MOST_EVIDENCE_EXAMPLES]])
     if has_pool and not is_exact:
         raise ValueError(f"expected at most {num_inducing} labels beside unlabelled examples")
     rows = np.arange(len(order)) if is_exact else some

@@ -17,6 +17,7 @@ _REFERENCES, _SKIPPED, _NEAREST = 24, 4, 12
 """The nearest references are skipped, since they may be the image itself or share its defect."""
 _RARE = 8
 _SHARE = 0.7
+_SHARPNESS = 2.0
 
 
 def unit(x: ArrayLike) -> Float[Array, "... D"]:
@@ -47,6 +48,10 @@ def _rarity(
     return 1 - jax.lax.top_k(best, _NEAREST)[0][..., _SKIPPED:].mean(axis=2)
 
 
+def _similarity(a: Array, b: Array) -> Array:
+    return jnp.exp(2 * (matmul(a, b.mT) - 1))
+
+
 def _parted(x: Any) -> tuple[Any, Any, Any]:
     """The pooled tokens, the distinct patches [N, C, 2, D], and their places [N, C, 2]."""
     if x.ndim != 4 or x.shape[2] < DISTINCT_ROWS + 2:
@@ -60,9 +65,9 @@ class RarePatchKernel(Kernel):
     """A `TokenKernel`, plus a sum over each image's 8 rarest patches, at each of two depths.
 
     Inputs are those of `nets.token_features(rare_patches=True)`. A patch is rare if most of 24
-    images of `reference` have none like it. The term is sum_pq w_p w_q exp(a_p.b_q - 1), scaled to
-    a variance of 1, where w is the softmax of the rarity over its standard deviation, and tokens
-    are standardised and of norm 1. Only the terms' weights have a gradient.
+    images of `reference` have none like it. The term is sum_pq w_p w_q exp(-|a_p - b_q|^2), scaled
+    to a variance of 1, where w is the softmax of twice the rarity over its standard deviation, and
+    tokens are standardised and of norm 1. Only the terms' weights have a gradient.
     """
 
     tokens: TokenKernel
@@ -124,13 +129,13 @@ class RarePatchKernel(Kernel):
         rarity, rows = jax.lax.top_k(_rarity(patches, fixed.references), _RARE)
         patches = jnp.take_along_axis(patches, rows[..., None, None], axis=1)
         tokens = unit((patches - fixed.centre) * fixed.scale).transpose(2, 0, 1, 3)
-        weights = jax.nn.softmax(rarity / fixed.spread)
-        pairs = jnp.exp(matmul(tokens, tokens.mT) - 1) * weights[:, :, None] * weights[:, None]
+        weights = jax.nn.softmax(_SHARPNESS * rarity / fixed.spread)
+        pairs = _similarity(tokens, tokens) * weights[:, :, None] * weights[:, None]
         weights = weights * jax.lax.rsqrt(pairs.sum((2, 3)))[..., None]
         return tokens, weights, jnp.take_along_axis(places, rows[..., None], axis=1)
 
     def _summands(self, x: ArrayLike, y: ArrayLike) -> Float[Array, "N P N2 2"]:
         (a, of_a, _), (b, of_b, _) = self._rarest(x), self._rarest(y)
-        pairs = jnp.exp(matmul(jax.lax.collapse(a, 1, 3), jax.lax.collapse(b, 1, 3).mT) - 1)
+        pairs = _similarity(jax.lax.collapse(a, 1, 3), jax.lax.collapse(b, 1, 3))
         pairs = pairs.reshape(*of_a.shape, *of_b.shape[1:]) * of_b[:, None, None]
         return (pairs.sum(axis=4) * of_a[..., None]).transpose(1, 2, 3, 0)

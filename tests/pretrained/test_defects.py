@@ -96,6 +96,15 @@ def test_the_evidence_drops_rare_patches_that_say_nothing(rare):
     np.testing.assert_allclose(with_them.left_out.log_probs, without.left_out.log_probs, atol=1e-2)
 
 
+def test_an_objects_further_images_leave_the_kernels_weights_alone(rare):
+    rows = np.repeat(np.arange(30), 3)
+    fit = heads.token_gp(rare.posterior.inputs[rows], LABELS[rows], groups=rows, rare_patches=True)
+    noises = (each.posterior.prior.noise_variance for each in (fit, rare))
+    np.testing.assert_allclose(*noises, rtol=0.3)
+    x = rare_tokens(LABELS, seed=1)[0]
+    assert (jax.jit(lambda fit: fit.log_probs(x))(fit).argmax(1) == LABELS).all()
+
+
 def test_the_examples_weights_give_the_left_out_mean(rare):
     posterior = rare.posterior
     weights = support.example_weights(rare, posterior.inputs, np.eye(30, dtype=bool))
