@@ -16,6 +16,7 @@ from bda_jax.gp.wide import Stacked, WideLayer
 from bda_jax.kernels import (
     RBF,
     TICK,
+    Homogeneous,
     InducingGrid,
     InducingPatches,
     Kernel,
@@ -25,6 +26,7 @@ from bda_jax.kernels import (
     whitening,
 )
 from bda_jax.kernels.distances import matmul
+from bda_jax.kernels.homogeneous import polar
 from bda_jax.kernels.patches import as_images
 
 _SAMPLED_PATCHES = 16384
@@ -43,6 +45,7 @@ class GridLayer(NamedTuple):
             mean.
         whitening: The ridge of a ZCA of its patches, as in `kernels.whitening`; None for no ZCA.
         num_maps: Of a hidden layer's M maps, how many principal components the next layer gets.
+        contrast: Compare patches less their own means, by a `Homogeneous` kernel.
     """
 
     num_inducing: int
@@ -50,6 +53,7 @@ class GridLayer(NamedTuple):
     lengthscale: float = 0.7
     whitening: float | None = None
     num_maps: int | None = None
+    contrast: bool = False
 
 
 def tick_grid(
@@ -101,13 +105,21 @@ def _patch_kernel(
     require_at_least(1, num_inducing=settings.num_inducing)
     count = max(_SAMPLED_PATCHES, settings.num_inducing)
     patches = _sample_patches(key, maps, settings.patch_size, count)
-    points = patches - patches.mean(0)
+    matrix = jnp.eye(patches.shape[1], dtype=patches.dtype) - settings.contrast / patches.shape[1]
+    if settings.contrast:
+        patches = matmul(patches, matrix)
+    points = patches if settings.contrast else patches - patches.mean(0)
     if settings.whitening is not None:
-        matrix = whitening(patches, settings.whitening)
+        matrix = matmul(whitening(patches, settings.whitening), matrix)
         points = matmul(points, matrix)
+    if settings.contrast:
+        lengths, points = polar(points)
+        patches, points = patches / lengths[:, None], points - points.mean(0)
     distance = jnp.median(jnp.linalg.norm(points, axis=1))
     base: Kernel = RBF(lengthscale=settings.lengthscale * jnp.where(distance > 0, distance, 1))
     centres = _k_means(points, patches, settings.num_inducing)
+    if settings.contrast:
+        return Mapped(Homogeneous(base), matrix), centres
     return base if settings.whitening is None else Mapped(base, matrix), centres
 
 

@@ -7,6 +7,7 @@ from bda_jax.kernels.base import Constant, Kernel, White
 from bda_jax.kernels.convolutional import TICK, PatchResponse, PatchSum, WeightedPatchSum
 from bda_jax.kernels.dot_product import ArcCosine, Linear, Polynomial
 from bda_jax.kernels.freezing import freeze
+from bda_jax.kernels.homogeneous import Homogeneous
 from bda_jax.kernels.invariant import Invariant
 from bda_jax.kernels.mapped import Mapped, whitening
 from bda_jax.kernels.patches import InducingGrid, InducingPatches, PatchGeometry
@@ -20,6 +21,7 @@ __all__ = [
     "TICK",
     "ArcCosine",
     "Constant",
+    "Homogeneous",
     "InducingGrid",
     "InducingPatches",
     "Invariant",

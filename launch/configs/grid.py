@@ -30,6 +30,7 @@ class GridConfig(OnePassConfig):
         0, "The output layer's inducing patches; 0 takes what fits in about a minute.", 0
     )
     grid_size: int = setting(3, "The side of the grid of inducing locations.", 1)
+    location_lengthscale: float = setting(0.8, "Of their kernel, over their spacing.", 1e-3)
     patch_size: int = setting(
         0, "The side of a patch of pixels, up to half the image's; 0 is 5 if grey, or else 3.", 0
     )
@@ -37,6 +38,7 @@ class GridConfig(OnePassConfig):
         0.8, "Of the kernel on those patches, over their median distance from their mean.", 1e-3
     )
     whitening: float = setting(0.02, "The ridge of their ZCA; 0 does not whiten them.", 0)
+    contrast: bool = setting(False, "Compare them less their own means, by a homogeneous kernel.")
     hidden_inducing: int = setting(128, "A hidden layer's inducing patches.", 1)
     hidden_maps: int = setting(64, "The principal components of its maps that are kept.", 1)
     map_patch_size: int = setting(3, "The side of a patch of a hidden layer's maps.", 1)
@@ -68,8 +70,13 @@ class GridConfig(OnePassConfig):
     def make_model(self, task: Task, images: Images, labels: Labels) -> gp.CollapsedGP:
         """`gp.tick_grid` on a random sample of the training images, with any invariances."""
         key = jax.random.fold_in(jax.random.key(self.seed), 0)
-        options: Any = {"grid_size": self.grid_size, "num_classes": task.num_classes}
-        build = functools.partial(gp.tick_grid, layers=self._layers(task), **options)
+        build = functools.partial(
+            gp.tick_grid,
+            layers=self._layers(task),
+            grid_size=self.grid_size,
+            location_lengthscale=self.location_lengthscale,
+            num_classes=task.num_classes,
+        )
         model = jax.jit(build)(key, images)
         if not self.num_warps:
             return model
@@ -97,19 +104,20 @@ class GridConfig(OnePassConfig):
     def _layers(self, task: Task) -> list[gp.GridLayer]:
         (rows, columns, channels), layers = task.image_shape, []
         size = self.patch_size or (5 if channels == 1 else 3)
-        lengthscale, whitening = self.lengthscale, self.whitening or None
+        layer = gp.GridLayer(0, size, self.lengthscale, self.whitening or None, None, self.contrast)
         for number in range(1, self.depth + 1):
-            size = min(size, (min(rows, columns) + 1) // 2)
+            size = min(layer.patch_size, (min(rows, columns) + 1) // 2)
+            layer = layer._replace(patch_size=size)
             rows, columns = rows - size + 1, columns - size + 1
             if number == self.depth:
                 break
             layers.append(
-                gp.GridLayer(self.hidden_inducing, size, lengthscale, whitening, self.hidden_maps)
+                layer._replace(num_inducing=self.hidden_inducing, num_maps=self.hidden_maps)
             )
             rows, columns, channels = (rows + 1) // 2, (columns + 1) // 2, self.hidden_maps
-            size, lengthscale, whitening = self.map_patch_size, self.map_lengthscale, None
+            layer = gp.GridLayer(0, self.map_patch_size, self.map_lengthscale)
         count = self.num_inducing or self._affordable(task, rows * columns, size**2 * channels)
-        return [*layers, gp.GridLayer(count, size, lengthscale, whitening)]
+        return [*layers, layer._replace(num_inducing=count)]
 
     def _affordable(self, task: Task, num_patches: int, patch_length: int) -> int:
         """The most inducing patches whose fit takes under `_MOST_OPERATIONS`."""

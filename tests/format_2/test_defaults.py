@@ -23,6 +23,15 @@ def test_each_name_gets_its_released_settings_back():
     assert found == DIGESTS
 
 
+def test_defaults_that_follow_other_settings_come_back_too():
+    def former(name, **given):
+        return choice.choose(name, **migrations.former_defaults(name, given, 2) | given)
+
+    digests = [record.digest(former(f"{x}_tick_grid", depth=2)) for x in ("mnist", "cifar10")]
+    assert digests == ["e13a3655", "be789458"]
+    assert former("pretrained_tick", resolution=336).config.max_image_size == 256
+
+
 @pytest.mark.parametrize("name", ["cifar100_gmcem", "small_gmcem_warp"])
 def test_the_released_command_finds_its_run(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

@@ -148,6 +148,18 @@ def test_a_stacked_kernel_is_its_output_kernel_on_the_layers_maps(float64):
     assert_close(*run(results, jax.random.key(0)))
 
 
+@pytest.mark.parametrize("whitening", [None, 0.1])
+def test_a_layer_of_contrast_ignores_brightness_and_follows_gain(float64, whitening):
+    def results(key):
+        layers = [gp.GridLayer(4, 2, whitening=whitening, contrast=True), gp.GridLayer(3, 1)]
+        maps = gp.tick_grid(key, X, layers).kernel.layer
+        return maps(2 * TEST + 0.7), maps(TEST)
+
+    changed, plain = run(results, jax.random.key(0))
+    assert np.std(plain) > 0.1
+    assert_close(changed, 2 * plain, 1e-4)
+
+
 def test_mistakes_are_named():
     model = gp.CollapsedGP(kernels.RBF(), np.zeros((2, 1)))
     with pytest.raises(ValueError, match="expected num_classes"):

@@ -94,3 +94,18 @@ def test_whitening_is_the_inverse_root_of_the_regularised_covariance(float64):
 def test_bad_input_is_explained(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_homogeneous_kernel_scales_with_its_inputs_and_is_finite_at_zero(float64):
+    x, y = uniform(0, 4, 3) - 0.5, uniform(1, 5, 3) - 0.5
+    of_x, of_y = np.linalg.norm(x, axis=1), np.linalg.norm(y, axis=1)
+    expected = np.outer(of_x, of_y) * np.exp(x @ y.T / np.outer(of_x, of_y) - 1)
+    kernel = kernels.Homogeneous(kernels.RBF())
+    summed = kernels.PatchSum(kernel, 1)
+    actual = (
+        kernel(3 * x, y),
+        kernel.diag(x),
+        summed.kuf(kernels.InducingPatches(x), y[:, None, None]),
+    )
+    assert_close(actual, (3 * expected, of_x**2, expected), 1e-6)
+    assert np.isfinite(run(jax.grad(lambda x: kernel(x, x).sum()), x * [[0], [1], [1], [1]])).all()
