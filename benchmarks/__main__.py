@@ -1,6 +1,7 @@
 """Time bda_jax beside its peers, in turn on the same work, and print Markdown tables."""
 
 import argparse
+import functools
 import os
 import subprocess
 import sys
@@ -20,6 +21,16 @@ _RACE_CAP = 60
 
 def _ours(case: str, **settings: Any) -> Side:
     return Side(sys.executable, "ours", case, settings)
+
+
+def _seconds(*arguments: str) -> float:
+    began = time.perf_counter()
+    subprocess.run([sys.executable, *arguments], cwd=ROOT, check=True, capture_output=True)
+    return time.perf_counter() - began
+
+
+def _command(name: str, *arguments: str) -> float:
+    return _seconds("-m", f"launch.{name}", *arguments)
 
 
 def _time(seconds: float) -> str:
@@ -156,6 +167,12 @@ class Benchmarks:
         }
         self._compare("GMCEM step", sides)
 
+    def fast_gmcem(self) -> None:
+        sides = {"`cifar100_gmcem`": _ours("step", name="cifar100_gmcem", data=self._colour)}
+        for title, compiled in ("Eager PyTorch", False), ("`torch.compile`", True):
+            sides[title] = self._peer("torch", "fast_gmcem", data=self._colour, compiled=compiled)
+        self._compare("The fast network's GMCEM step", sides)
+
     def plain(self) -> None:
         sides = {
             "`cifar100_plain_paper`": _ours("step", name="cifar100_plain_paper", data=self._colour),
@@ -163,14 +180,43 @@ class Benchmarks:
         }
         self._compare("ResNet18 step", sides)
 
+    @functools.cached_property
+    def _pretrained(self) -> str:
+        """The workdir of a `pretrained_tick` run on 100 images."""
+        data = environment.write_photographs(self._folder / "labelled", 0, 100)
+        workdir = str(self._folder / "pretrained")
+        _command(
+            "train", "--config=pretrained_tick", f"--config.data={data}", f"--workdir={workdir}"
+        )
+        return workdir
+
     def backbone(self) -> None:
-        torch_python = self._options.torch_python or environment.peer_python("torch")
-        for side in 112, 224:
-            sides = {
-                "`nets.DINOv2`": Side(sys.executable, "backbone", "ours", {"side": side}),
-                "`transformers`": Side(torch_python, "backbone", "peer", {"side": side}),
-            }
-            self._compare(f"DINOv2-small, an image of {side} pixels", sides)
+        python = self._options.torch_python or environment.peer_python("torch")
+        new = {"folder": environment.write_photographs(self._folder / "new", 100, 64)}
+        sides = {
+            "`predict`": Side(
+                sys.executable, "backbone", "ours", new | {"workdir": self._pretrained}
+            ),
+            "`transformers`": Side(python, "backbone", "transformers", new),
+            "ONNX Runtime": Side(python, "backbone", "onnx_runtime", new),
+        }
+        self._compare("DINOv2-small, each of 64 images", sides)
+
+    def one_image(self) -> None:
+        """Each image is new, so only what is compiled comes from the cache."""
+        seconds = []
+        for turn in range(self._options.rounds + 1):
+            data = environment.write_photographs(self._folder / f"one{turn}", 200 + turn, 1)
+            given = f"--workdir={self._pretrained}", f"--data={data}", f"--output={data}.csv"
+            seconds.append([_seconds("-c", "import jax"), _command("predict", *given)])
+        bare, whole = (Timing([*each], 0, None) for each in zip(*seconds[1:], strict=True))
+        row = [
+            "`launch.predict`",
+            _time(whole.median),
+            _time(bare.median),
+            f"{whole.over(bare):.1f}",
+        ]
+        _table("One image", ["The command", "`import jax`", "Ratio"], [row])
 
     def scaling(self) -> None:
         base = {"train_size": 5800, "num_inducing": 100, "batch_size": 128}

@@ -1,43 +1,81 @@
-"""DINOv2-small's forward pass, ours and that of `transformers`. Each imports only its own side."""
+"""DINOv2-small on image files: all of `launch.predict`'s work, and its peers' tokens alone.
+
+Each side imports only its own libraries.
+"""
+
+import os
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from benchmarks.worker import Work, serve
 
-NAME, BATCH = "facebook/dinov2-small", 8
+NAME, SIDE, BATCH = "facebook/dinov2-small", 224, 8
 
 
-def _images(side: int) -> np.ndarray:
-    return np.random.default_rng(0).uniform(-1, 1, (BATCH, side, side, 3)).astype(np.float32)
+def ours(folder: str, workdir: str) -> Work:
+    from launch import predictor
+    from launch.runtime import devices
 
-
-def ours(side: int) -> Work:
-    import jax
-
-    from launch.runtime import backbones, devices
-
+    os.environ["BDA_JAX_TOKEN_CACHE_GB"] = "0"
     devices.set_up()
-    module, variables = backbones.load(NAME, devices.compute_dtype("auto"))
-    last_layer = jax.jit(lambda variables, images: module.apply(variables, images)[-1])
-    variables, images = jax.device_put((variables, _images(side)))
-    return Work(lambda: jax.block_until_ready(last_layer(variables, images)), BATCH)
+    model = predictor.load(workdir)
+
+    def run() -> None:
+        vars(model).pop("scorer", None), vars(model).pop("encoder", None)  # They remember tokens.
+        model.judge(model.read(folder)[1])
+
+    return Work(run, len(_files(folder)))
 
 
-def peer(side: int) -> Work:
-    import torch
+def _files(folder: str) -> list[Path]:
+    return sorted(Path(folder).rglob("*.jpg"))
+
+
+def _batches(folder: str, size: int) -> list[np.ndarray]:
+    images = [Image.open(file).resize((SIDE, SIDE)) for file in _files(folder)]
+    pixels = (np.array(images, np.float32) / 127.5 - 1).transpose(0, 3, 1, 2).copy()
+    return np.split(pixels, len(images) // size)
+
+
+def _model() -> Any:
     from transformers import AutoModel
 
-    on_gpu = torch.cuda.is_available()
-    form = ("cuda", torch.bfloat16) if on_gpu else ("cpu", torch.float32)
-    model = AutoModel.from_pretrained(NAME).eval().to(*form)
-    images = torch.tensor(_images(side)).permute(0, 3, 1, 2).to(*form)
+    return AutoModel.from_pretrained(NAME).eval()
+
+
+def transformers(folder: str) -> Work:
+    import torch
+
+    from benchmarks.torch_peer import DEVICE, HAS_BFLOAT16
+
+    form = DEVICE, torch.bfloat16 if HAS_BFLOAT16 else torch.float32
+    model = _model().to(*form)
 
     @torch.inference_mode()
-    def run() -> float:
-        return model(images).last_hidden_state[0, 0, 0].item()
+    def run() -> None:
+        for batch in _batches(folder, BATCH):
+            model(torch.from_numpy(batch).to(*form)).last_hidden_state[0, 0, 0].item()
 
-    return Work(run, BATCH)
+    return Work(run, len(_files(folder)))
+
+
+def onnx_runtime(folder: str) -> Work:
+    """In float32: its CPU provider has no products in bfloat16 on x86."""
+    import onnxruntime
+    import torch
+
+    path, example = f"{folder}.onnx", torch.from_numpy(_batches(folder, 1)[0])
+    torch.onnx.export(_model(), (example,), path, input_names=["x"], dynamo=False)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = os.cpu_count()
+    session = onnxruntime.InferenceSession(path, options)
+    return Work(
+        lambda: [session.run(None, {"x": x}) for x in _batches(folder, 1)], len(_files(folder))
+    )
 
 
 if __name__ == "__main__":
-    serve(ours, peer)
+    serve(ours, transformers, onnx_runtime)

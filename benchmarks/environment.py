@@ -6,12 +6,13 @@ import venv
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from benchmarks.turns import ROOT
 
 REQUIREMENTS = {
     "gpflow": ["gpflow==2.11.2", "tensorflow==2.19.*", "tf-keras==2.19.*", "setuptools<80"],
-    "torch": ["torch==2.13.0", "numpy", "transformers>=5,<6"],
+    "torch": ["torch==2.13.0", "numpy", "transformers>=5,<6", "onnx", "onnxruntime"],
 }
 
 
@@ -25,6 +26,16 @@ def peer_python(peer: str) -> str:
         subprocess.run([python, "-m", "pip", "install", "-q", *REQUIREMENTS[peer]], check=True)
         installed.touch()
     return str(python)
+
+
+def write_photographs(folder: Path, first: int, count: int) -> str:
+    """Class folders of JPEG files, of 224 pixels a side."""
+    sample = np.load(ROOT / "launch" / "data" / "sample" / "fashion_sample.npz")
+    for row in range(first, first + count):
+        (own := folder / str(sample["y_train"][row])).mkdir(parents=True, exist_ok=True)
+        image = Image.fromarray(sample["x_train"][row].squeeze()).resize((224, 224))
+        image.convert("RGB").save(own / f"{row}.jpg")
+    return str(folder)
 
 
 def write_data(folder: Path) -> tuple[str, str]:
