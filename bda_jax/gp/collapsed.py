@@ -106,8 +106,18 @@ def gaussian_posterior(
     fits_scale: bool = False,
 ) -> SparsePosterior:
     """The optimal q(v), and sum_k log N(y_k; 0, scale (Qff + s I)), at its best scale or at 1."""
-    count, gram, projection, squares = statistics
-    factor = strips.cholesky(gram, 1 / noise_variance)
+    factor = strips.cholesky(statistics.gram, 1 / noise_variance)
+    weights, scale, log_evidence = _solved(factor, statistics, noise_variance, fits_scale)
+    return SparsePosterior(
+        features, weights, factor, noise_variance, scale, log_evidence, num_classes
+    )
+
+
+@jax.jit(static_argnums=3)
+def _solved(
+    factor: Strips, statistics: Statistics, noise_variance: Float[Array, ""], fits_scale: bool
+) -> tuple[Float[Array, "F K"], Float[Array, ""], Float[Array, ""]]:
+    count, _, projection, squares = statistics
     half = strips.solve(factor, projection / noise_variance)
     outputs = projection.shape[1]
     data_fit = jnp.maximum(squares / noise_variance - jnp.sum(half**2), jnp.finfo(half.dtype).eps)
@@ -116,10 +126,7 @@ def gaussian_posterior(
         2 * jnp.pi * scale * noise_variance
     )
     log_evidence = -(data_fit / scale + outputs * complexity) / 2
-    weights = strips.solve_transposed(factor, half)
-    return SparsePosterior(
-        features, weights, factor, noise_variance, scale, log_evidence, num_classes
-    )
+    return strips.solve_transposed(factor, half), scale, log_evidence
 
 
 class CollapsedGP(PyTree):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import scipy.linalg
+import scipy
 from jaxtyping import ArrayLike, Bool, Float
 
 from bda_jax._core.groups import numbered

@@ -5,6 +5,7 @@ That halves both the memory and the arithmetic, and XLA has no routine that does
 
 from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
@@ -32,17 +33,22 @@ def cholesky(matrix: Strips, scale: ArrayLike) -> Strips:
     large scale would show, so a little more is added; and more again to a block that fails.
     """
     factor: Strips = []
-    jitter = 1.5 * len(matrix[0]) ** 0.5 * jnp.finfo(matrix[0].dtype).eps
     for strip in matrix:
-        height, width = strip.shape
-        diagonal = 1 + jitter * scale * jnp.diagonal(strip)
-        strip = strip * scale
-        for earlier in factor:
-            strip -= matmul(earlier[-height:], earlier[-height:][:width].T)
-        corner = linalg.cholesky(linalg.with_jitter(strip[:width], diagonal))
-        below = lax.linalg.triangular_solve(corner, strip[width:], lower=True, transpose_a=True)
-        factor.append(jnp.concatenate([corner, below]))
+        factor.append(jax.block_until_ready(_next_strip(factor, strip, scale)))
     return factor
+
+
+@jax.jit
+def _next_strip(factor: Strips, strip: Array, scale: ArrayLike) -> Array:
+    """Called outside `jit`, one at a time. As one program, all would hold their temporaries."""
+    (height, width), size = strip.shape, len(factor[0] if factor else strip)
+    diagonal = 1 + 1.5 * size**0.5 * jnp.finfo(strip.dtype).eps * scale * jnp.diagonal(strip)
+    strip = strip * scale
+    for earlier in factor:
+        strip -= matmul(earlier[-height:], earlier[-height:][:width].T)
+    corner = linalg.cholesky(linalg.with_jitter(strip[:width], diagonal))
+    below = lax.linalg.triangular_solve(corner, strip[width:], lower=True, transpose_a=True)
+    return jnp.concatenate([corner, below])
 
 
 def solve(factor: Strips, right: Float[Array, "F N"]) -> Float[Array, "F N"]:

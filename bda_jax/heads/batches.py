@@ -25,10 +25,14 @@ def padded_batches(
 
 
 def in_batches(
-    function: Callable[..., Any], model: Any, inputs: Inputs, rows: Int[np.ndarray, " N"]
+    function: Callable[..., Any],
+    model: Any,
+    inputs: Inputs,
+    rows: Int[np.ndarray, " N"],
+    size: int = _TILE,
 ) -> Any:
     """`function(model, inputs[rows])`, whose arrays have a row for each input."""
-    parts = (_compiled(function)(model, x) for _, x in padded_batches(inputs, rows, _TILE))
+    parts = (_compiled(function)(model, x) for _, x in padded_batches(inputs, rows, size))
     joined = jax.tree.map(lambda *each: np.concatenate(each), *map(jax.device_get, parts))
     return jax.tree.map(lambda whole: whole[: len(rows)], joined)
 

@@ -12,11 +12,18 @@ from bda_jax.gp.held_out import blocks_of, leave_groups_out
 from bda_jax.heads.fit import Fit, Labelling
 
 _solve = jax.jit(exact.solve)
+_PADDING = 128
 
 
 def solved(covariance: Float[np.ndarray, "N N"], targets: Float[np.ndarray, "N K"]) -> Solution:
-    """`gp.exact.solve` as NumPy's arrays, on which nothing more is compiled for each N."""
-    return jax.device_get(_solve(np.float32(covariance), np.float32(targets)))
+    """`gp.exact.solve` as NumPy's arrays. Independent examples pad it, so few sizes compile."""
+    count, extra = len(targets), -len(targets) % _PADDING
+    padded = np.eye(count + extra, dtype=np.float32)
+    padded[:count, :count] = covariance
+    found = jax.device_get(_solve(padded, np.pad(np.float32(targets), ((0, extra), (0, 0)))))
+    of_padding = np.float32(-extra * targets.shape[1] * np.log(2 * np.pi) / 2)
+    factor, precision = (x[:count, :count].copy() for x in (found.factor, found.precision))
+    return Solution(factor, found.alpha[:count], precision, found.log_evidence - of_padding)
 
 
 def exact_fit(

@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
+import scipy
 from jaxtyping import Array, ArrayLike, Float, Int
-from scipy.sparse import csr_array
 
 from bda_jax._core.checks import require_at_least
 from bda_jax._core.groups import Groups, can_be_held_out, numbered
@@ -78,7 +78,7 @@ class Labelling(NamedTuple):
         Otherwise the class of the group that is left out is always the one that is short of labels.
         """
         counts, groups = np.bincount(self.labels, minlength=self.num_classes), self.groups
-        of_groups = csr_array(
+        of_groups = scipy.sparse.csr_array(
             (np.ones(len(groups)), (groups, self.labels)), (len(groups), len(counts))
         )
         ratios = boosts_of(counts - of_groups[groups[rows]].toarray()) / boosts_of(counts)

@@ -4,9 +4,8 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
+import scipy
 from jaxtyping import Array, ArrayLike, Float, Int
-from scipy.special import betainc, softmax
 
 from bda_jax._core.groups import can_be_held_out, folds, shares
 from bda_jax.gp.exact import ExactGP, ExactPosterior, moments
@@ -53,7 +52,11 @@ def can_guide(fit: Fit, labelling: Labelling) -> bool:
     is_fair, weights = can_be_held_out(*labelling[:2]), shares(labelling.groups)
     is_right = fit.left_out.log_probs.argmax(axis=1) == labelling.labels
     right, wrong = (weights[is_fair & part].sum() for part in (is_right, ~is_right))
-    by_luck = betainc(right, wrong + 1, 1 / labelling.num_classes) if right else float(wrong > 0)
+    by_luck = (
+        scipy.special.betainc(right, wrong + 1, 1 / labelling.num_classes)
+        if right
+        else float(wrong > 0)
+    )
     return bool(by_luck < _LUCK)
 
 
@@ -145,9 +148,11 @@ def _probabilities(
     t = 15 d / (1 + 15 d): a small difference is more likely the model's bias than the pool's skew.
     """
     logits, labelled = _LOGIT_SCALE * mean, (counts + 0.5) / np.sum(counts + 0.5)
-    predicted = softmax(logits, axis=1).mean(axis=0) + 1e-9
+    predicted = scipy.special.softmax(logits, axis=1).mean(axis=0) + 1e-9
     divergence = _SKEW * predicted @ np.log(predicted / labelled)
     frequencies = labelled * (predicted / labelled) ** (divergence / (1 + divergence))
     for _ in range(_BALANCING_STEPS):
-        logits = logits + np.log(frequencies / (softmax(logits, axis=1).mean(axis=0) + 1e-9))
-    return softmax(logits, axis=1)
+        logits = logits + np.log(
+            frequencies / (scipy.special.softmax(logits, axis=1).mean(axis=0) + 1e-9)
+        )
+    return scipy.special.softmax(logits, axis=1)

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 from jaxtyping import Array, ArrayLike, Float
-from scipy.special import log_softmax
 
 from bda_jax._core import groups as grouping
 from bda_jax._core.checks import require_at_least
@@ -87,7 +87,7 @@ def linear_probe(
         for at, (weights, bias) in enumerate(_path(x[kept], labelling.take(kept), penalties)):
             logits[at, left_out] = x[left_out] @ weights + bias
     counted = grouping.can_be_held_out(*labelling[:2]) * grouping.shares(labelling.groups)
-    scores = log_softmax(logits, axis=2)[:, rows, labelling.labels] @ counted
+    scores = scipy.special.log_softmax(logits, axis=2)[:, rows, labelling.labels] @ counted
     # With one group of each class nothing can be held out, and the middle penalty serves.
     best = int(scores.argmax()) if counted.any() else len(penalties) // 2
     *_, (weights, bias) = _path(x, labelling, penalties[: best + 1])

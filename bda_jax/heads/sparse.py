@@ -103,7 +103,8 @@ def sparse_gp(
     variance = max(phi.var(0).sum(), 1e-6 * np.mean(phi**2) * phi.shape[1])
 
     def fit(ridge: float) -> tuple[float, SparsePosterior, tuple]:
-        posterior = _posterior(None, sums, ridge * variance, num_classes, True)
+        noise = jnp.asarray(ridge * variance)
+        posterior = gaussian_posterior(None, sums, noise, num_classes, fits_scale=True)
         moments = _left_out(posterior, phi, residual, labelling.take(rows))
         link, held_out = labelling.calibrated(rows, *moments)
         nlpd = -held_out.log_probs[np.arange(len(rows)), labelling.labels[rows]].mean()
@@ -126,7 +127,6 @@ def sparse_gp(
 
 
 _features = jax.jit(lambda model: model._features())
-_posterior = jax.jit(gaussian_posterior, static_argnums=(3, 4))
 
 
 def _with_residual(features: Features, x: Array) -> tuple[Array, Array]:
@@ -136,9 +136,7 @@ def _with_residual(features: Features, x: Array) -> tuple[Array, Array]:
 def _left_out(
     posterior: SparsePosterior, phi: np.ndarray, residual: np.ndarray, labelling: Labelling
 ) -> tuple[np.ndarray, np.ndarray]:
-    projected = jax.device_get(_project(posterior.replace(features=None), phi))
+    linear, rows = posterior.replace(features=None), np.arange(len(phi))
+    projected = in_batches(SparsePosterior._project, linear, phi, rows, min(_BATCH_SIZE, len(phi)))
     scalars = jax.device_get(posterior.replace(features=None, factor=None))
     return scalars._leave_out(*projected, residual, labelling.targets, labelling.groups)
-
-
-_project = jax.jit(SparsePosterior._project)

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import numpy as np
-import scipy.linalg
+import scipy
 from jaxtyping import Bool, Float, Int
 
 from bda_jax.gp import ExactPosterior, SparsePosterior

@@ -1,8 +1,7 @@
 """Temperature scaling (Guo et al., 2017)."""
 
 import numpy as np
-import scipy.optimize
-import scipy.special
+import scipy
 from jaxtyping import ArrayLike, Float, Int
 
 from bda_jax.metrics.scores import checked

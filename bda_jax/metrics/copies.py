@@ -11,12 +11,8 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+import scipy
 from jaxtyping import ArrayLike, Bool, Float, Int, Real, UInt8
-from scipy.cluster.hierarchy import DisjointSet
-from scipy.fft import dct, dctn
-from scipy.ndimage import gaussian_filter1d
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from bda_jax.nets.token_features import _pooling
 
@@ -32,8 +28,8 @@ def joined(*groupings: Int[ArrayLike, " N"]) -> Int[np.ndarray, " N"]:
     firsts = np.stack([_firsts(grouping) for grouping in groupings])
     count = firsts.shape[1]
     edges = firsts.ravel(), np.tile(np.arange(count), len(firsts))
-    graph = coo_array((np.ones(firsts.size), edges), (count, count))
-    components = connected_components(graph, directed=False)[1]
+    graph = scipy.sparse.coo_array((np.ones(firsts.size), edges), (count, count))
+    components = scipy.sparse.csgraph.connected_components(graph, directed=False)[1]
     return np.unique(_firsts(components), return_inverse=True)[1]
 
 
@@ -150,7 +146,9 @@ def _layouts(tokens: Float[np.ndarray, "B L T D"]) -> tuple:
     rank = np.einsum("nltt->nl", gram) ** 2 / (np.sum(gram**2, axis=(2, 3)) + 1e-12)
     projection = np.random.default_rng(0).standard_normal((rank.shape[1], width, 64), np.float32)
     projected = (centred @ projection).sum(axis=1) / (64 * len(projection)) ** 0.5
-    layouts = dctn(projected.reshape(count, 4, 4, 64), axes=(1, 2), norm="ortho").swapaxes(1, 2)
+    layouts = scipy.fft.dctn(
+        projected.reshape(count, 4, 4, 64), axes=(1, 2), norm="ortho"
+    ).swapaxes(1, 2)
     # A ResNet's tokens, which are never negative, vary about twice as much on the same images.
     scale = np.where(patches.min(axis=(1, 2, 3)) < 0, 1, 0.5)
     return _hashes(tokens), layouts, scale * np.maximum(rank.mean(axis=1) - 1, 0)
@@ -164,7 +162,7 @@ def _linked(
     count: int, pairs: Int[np.ndarray, "P 2"], are_copies: Callable
 ) -> Int[np.ndarray, " N"]:
     """Kruskal's algorithm on the pairs, likeliest first. It checks only those that could merge."""
-    sets, failures = DisjointSet(), 0
+    sets, failures = scipy.cluster.hierarchy.DisjointSet(), 0
 
     def may_merge(a: int, b: int) -> bool:
         sets.add(a)
@@ -244,7 +242,9 @@ def _thumbnails(images: Real[np.ndarray, "N H W C"], rows: Rows) -> Planes:
 
 
 def _spectra(planes: Planes) -> Float[np.ndarray, "B 2 32"]:
-    down, across = (dct(np.eye(side, dtype=np.float32), axis=0)[:8] for side in planes.shape[1:])
+    down, across = (
+        scipy.fft.dct(np.eye(side, dtype=np.float32), axis=0)[:8] for side in planes.shape[1:]
+    )
     spectra = across @ (down @ planes).mT / planes[0].size
     spectra[:, 0, 0] = 0
     return np.stack([spectra[:, ::2], spectra[:, 1::2]], axis=1).reshape(len(planes), 2, -1)
@@ -252,7 +252,9 @@ def _spectra(planes: Planes) -> Float[np.ndarray, "B 2 32"]:
 
 @cache
 def _blur(side: int, scale: float) -> Float[np.ndarray, "side side"]:
-    return gaussian_filter1d(np.eye(side, dtype=np.float32), scale * side / 32, axis=0)
+    return scipy.ndimage.gaussian_filter1d(
+        np.eye(side, dtype=np.float32), scale * side / 32, axis=0
+    )
 
 
 def _blurred(planes: Planes, scale: float) -> Planes:

@@ -3,8 +3,8 @@
 import math
 
 import numpy as np
+import scipy
 from jaxtyping import ArrayLike, Bool, Float
-from scipy.special import betainc
 
 from bda_jax._core.groups import numbered, shares
 
@@ -40,7 +40,7 @@ def acceptance_threshold(
     if multiple < 1:
         return math.inf
     runs, best = min(int(math.log2(multiple)) + 1, _MOST_STARTS), math.inf
-    passes = betainc(counts - errors, errors + 1, 1 - max_error) <= _RISK / runs
+    passes = scipy.special.betainc(counts - errors, errors + 1, 1 - max_error) <= _RISK / runs
     for start in np.geomspace(groups_needed(max_error, _RISK / runs), 0.7 * counts[-1], runs):
         first = int(np.searchsorted(counts, start - 1e-6))
         if length := int(np.append(passes[first:], False).argmin()):

@@ -6,8 +6,8 @@ The intervals cover the draw of the scored images, not that of the training run.
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 from jaxtyping import Bool, Float, Int
-from scipy.special import betaincinv, gammaincinv
 
 from bda_jax._core.groups import Groups, numbered
 from bda_jax.metrics.scores import Outcomes, confidence_bins
@@ -34,8 +34,8 @@ class Bin(NamedTuple):
 
 def proportion(hits: float, count: float) -> Estimate:
     """hits / count with Clopper and Pearson's interval. Neither need be whole."""
-    low = betaincinv(hits, count - hits + 1, _TAIL) if hits > 0 else 0
-    high = betaincinv(hits + 1, count - hits, 1 - _TAIL) if hits < count else 1
+    low = scipy.special.betaincinv(hits, count - hits + 1, _TAIL) if hits > 0 else 0
+    high = scipy.special.betaincinv(hits + 1, count - hits, 1 - _TAIL) if hits < count else 1
     return Estimate(float(hits / count), float(low), float(high))
 
 
@@ -64,7 +64,11 @@ def _mean_loss(losses: Float[np.ndarray, " N"], groups: Groups) -> Estimate:
     missed = max(totals.max(), np.log(len(totals)) / len(totals))
 
     def quantile(mean: float, variance: float, level: float) -> float:
-        return gammaincinv(mean**2 / variance, level) * variance / mean if variance > 0 else mean
+        return (
+            scipy.special.gammaincinv(mean**2 / variance, level) * variance / mean
+            if variance > 0
+            else mean
+        )
 
     variance = np.sum(
         (totals - np.bincount(numbered(groups, len(groups))) * mean / len(losses)) ** 2

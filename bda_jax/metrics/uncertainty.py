@@ -3,8 +3,8 @@
 import math
 
 import numpy as np
+import scipy
 from jaxtyping import ArrayLike, Bool, Float, Int
-from scipy.special import entr, log_softmax, softmax
 
 from bda_jax._core.groups import groups_per_class, numbered, shares
 from bda_jax.metrics.scores import checked
@@ -31,9 +31,9 @@ def split_entropy(
     logits = np.asarray(logits, np.float64)
     if logits.ndim != 3:
         raise ValueError(f"expected logits [S, N, K], given shape {logits.shape}")
-    probs = softmax(logits, axis=2)
-    aleatoric = entr(probs).sum(axis=2).mean(axis=0)
-    return np.maximum(entr(probs.mean(axis=0)).sum(axis=1) - aleatoric, 0), aleatoric
+    probs = scipy.special.softmax(logits, axis=2)
+    aleatoric = scipy.special.entr(probs).sum(axis=2).mean(axis=0)
+    return np.maximum(scipy.special.entr(probs.mean(axis=0)).sum(axis=1) - aleatoric, 0), aleatoric
 
 
 def epistemic_fraction(
@@ -107,4 +107,6 @@ def label_suspicion(
 ) -> Float[np.ndarray, " N"]:
     """1 - p(label), from predictions that were made without the image's own label."""
     log_probs, labels = checked(log_probs, labels)
-    return 0.0 - np.expm1(log_softmax(log_probs, axis=1)[np.arange(len(labels)), labels])
+    return 0.0 - np.expm1(
+        scipy.special.log_softmax(log_probs, axis=1)[np.arange(len(labels)), labels]
+    )

@@ -53,8 +53,7 @@ def on_host(
         module, variables = _FAMILIES[kind](config, arrays, dtype)
     except KeyError as error:
         raise ValueError(f"expected a whole {kind} model, given one without {error}") from None
-    module = module.clone(statistics=pixel_statistics(config, preprocessor or {}))
-    return module, jax.tree.map(np.ascontiguousarray, variables)
+    return module.clone(statistics=pixel_statistics(config, preprocessor or {})), variables
 
 
 def pixel_statistics(config: Mapping[str, Any], preprocessor: Mapping[str, Any]) -> PixelStatistics:

@@ -45,6 +45,7 @@ def attention(
     return _product(nn.softmax(logits), value, dtype).swapaxes(1, 2)
 
 
+@nn.jit  # So that a network's blocks are traced once.
 class Block(nn.Module):
     """Attention, then an MLP, each after a normalisation.
 

@@ -12,9 +12,6 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import chardet
-from huggingface_hub import metadata_load
-
 from launch.data import extras, limits
 from launch.data.arrays import split_called
 from launch.data.decoding import is_image_name
@@ -74,6 +71,8 @@ def _tidied(rows: Iterable[tuple[int, Iterable[str]]]) -> Iterator[Row]:
 
 
 def _text(path: Path, as_released: bool) -> str:
+    import chardet
+
     content = path.read_bytes()
     # Each word once, since file names and repeated labels would drown the evidence.
     words = b" ".join(dict.fromkeys(_FOREIGN_WORD.findall(content))) or content
@@ -191,6 +190,7 @@ def _read_parquet(path: Path, as_released: bool) -> Content:
     if not importlib.util.find_spec("pyarrow"):
         raise UserError(f"{path} is a Parquet file. {extras.how_to_install()}")
     import pyarrow.parquet
+    from huggingface_hub import metadata_load
 
     try:
         with path.open("rb") as file:

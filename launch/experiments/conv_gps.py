@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import statistics
 
-import scipy.stats
+import scipy
 from matplotlib.figure import Figure
 
 from launch.experiments import comparison

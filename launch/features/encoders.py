@@ -18,8 +18,8 @@ from launch.features.cache import TokenCache
 from launch.runtime import devices
 from launch.runtime.batches import Batched
 
-_CPU_BATCH = 2
-"""Images for each device. On a CPU, a larger batch is no faster, and its padding costs time."""
+_BATCHES_PER_THREAD = 8
+"""At a time. After each such round, the threads wait for the slowest."""
 _REMEMBERED_BYTES = 200 << 20
 
 
@@ -59,7 +59,7 @@ class TokenEncoder:
         if _loaded.keys() != {key := (self._identity, devices.local_mesh())}:
             tokens, weights = self.backbone.load()
             tokens = devices.with_products_in(self._task.dtype, tokens)
-            batched = Batched(lambda weights, images: tokens(weights, feed.as_pixels(images)))
+            batched = Batched(lambda w, x: tokens(w, feed.as_pixels(x)), devices.busy_threads())
             _loaded.clear()
             with jax.ensure_compile_time_eval():
                 _loaded[key] = batched, weights, devices.replicate(weights)
@@ -82,8 +82,8 @@ class TokenEncoder:
         distinct = np.unique(tokens.digests, return_index=True)[1]
         missing = np.sort(distinct[~is_known[distinct]])
         with tqdm(total=len(missing), desc="Tokens", unit="image", delay=2, disable=None) as bar:
-            for first in range(0, len(missing), self._size):
-                rows = missing[first : first + self._size]
+            size = self._size * _BATCHES_PER_THREAD * devices.busy_threads()
+            for rows in (missing[first : first + size] for first in range(0, len(missing), size)):
                 if not self.computed(images[rows], tokens.digests[rows])[1]:
                     break
                 bar.update(len(rows))
@@ -91,8 +91,8 @@ class TokenEncoder:
 
     @property
     def _size(self) -> int:
-        on_cpu = min(self._batch_size, _CPU_BATCH * jax.local_device_count())
-        return self._batch_size if devices.has_accelerator() else on_cpu
+        """On a CPU, one image stays in the cache, and needs no padding."""
+        return self._batch_size if devices.has_accelerator() else 1
 
     def known(self, digest: int) -> np.ndarray | None:
         found = self._remembered.get(digest)

@@ -49,11 +49,12 @@ def fit(
     train, total = data.train, functools.partial(sums.total, record, workdir)
     inputs, pool = (part and encoder.inputs(part.images) for part in (train, data.pool))
     make_fit = devices.with_products_in(np.float32, record.choice.config.make_fit)
+    training_set = TrainingSet(inputs, train.labels, train.groups, pool, total)
     try:
-        fitted = make_fit(record.task, TrainingSet(inputs, train.labels, train.groups, pool, total))
+        with heap.unmapping_large_blocks():
+            fitted = make_fit(record.task, training_set)
     except ValueError as error:
         raise UserError(f"The config's model does not fit this data: {error}.") from None
-    heap.trim()
     return Fitted(fitted, time.perf_counter() - starts[1], time.perf_counter() - starts[0])
 
 

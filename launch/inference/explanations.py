@@ -16,7 +16,7 @@ from launch.workdir.grids import as_image
 from launch.workdir.record import Record
 from launch.workdir.reference import Reference
 
-_BATCH = 16
+_BATCH = 32
 _CELL = 14
 _NEAREST = 3
 _INK, _OPACITY = (255, 40, 0), 160

@@ -3,9 +3,8 @@
 from typing import Any
 
 import numpy as np
-import scipy.linalg
+import scipy
 from jaxtyping import Bool, Float, Int
-from scipy.special import log_softmax
 
 from bda_jax import metrics
 from bda_jax.gp import ExactPosterior
@@ -23,8 +22,6 @@ from launch.workdir.reference import Reference
 
 _MOST_LABELS = 1000
 _NOISE = 0.05
-_PADDING = 128
-"""The solve is compiled for each size, so sizes are rounded up to a multiple of this."""
 
 
 def require_count(count: int) -> None:
@@ -69,18 +66,15 @@ def guessed(
         return None
     rows = rows[splits.stratified_rows(labels[rows], _MOST_LABELS)]
     cross, count = np.exp(features @ features[rows].T - 1), len(rows)
-    padded = scipy.linalg.block_diag(
-        cross[rows] + _NOISE * np.eye(count), np.eye(-count % _PADDING)
-    )
-    precision = solved(padded, np.zeros((len(padded), 1))).precision[:count, :count]
     targets = np.eye(num_classes, dtype=np.float32)[labels[rows]] - 1 / num_classes
+    precision = solved(cross[rows] + _NOISE * np.eye(count), targets).precision
     prior = np.zeros((len(labels), num_classes), np.float32)
     if scores is not None:
         prior += scores * text.coefficient(scores[rows], targets, precision / targets.var())
     mean = prior + cross @ (precision @ (targets - prior[rows]))
     if scores is None:
         mean[:, np.bincount(labels[rows], minlength=num_classes) == 0] = -1
-    return log_softmax(USUAL_SCALE * mean, axis=1)
+    return scipy.special.log_softmax(USUAL_SCALE * mean, axis=1)
 
 
 def chosen(

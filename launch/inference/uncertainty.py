@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 from jaxtyping import Bool, Float
-from scipy.special import entr
 
 from bda_jax import metrics
 from bda_jax.metrics.decisions import groups_needed
@@ -65,7 +65,7 @@ def of(judged: Judged, reference: Reference, coverage: float) -> Uncertainty:
             "config.val_size holds some out."
         )
     log_probs, fraction = judged.log_probs, judged.epistemic_fraction
-    entropy = entr(np.exp(log_probs)).sum(axis=1)
+    entropy = scipy.special.entr(np.exp(log_probs)).sum(axis=1)
     epistemic = None if fraction is None else fraction * entropy
     sets = label_sets(log_probs, reference.held_out, coverage)
     return Uncertainty(

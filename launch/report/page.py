@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jinja2
 import numpy as np
-import scipy.sparse
+import scipy
 from jaxtyping import Float, Int
 
 from bda_jax.metrics import diagnostics
@@ -78,27 +78,19 @@ def _stage(log_probs: Float[np.ndarray, "N K"], examples: Examples) -> dict[str,
     }
 
 
-def _explained(run: Run, rows: Int[np.ndarray, " M"]) -> list[dict[str, Any]]:
-    examples, log_probs = run.scored[:2]
-    labels = log_probs[rows].argmax(axis=1)
-    extras = overlays.cards(run.predictor, examples.take(rows), run.data.train, labels)
-    return [a | b for a, b in zip(cards(rows, log_probs, examples), extras, strict=True)]
-
-
-def _most_novel(run: Run) -> list[dict[str, Any]]:
-    if run.scored.novelty is None or not run.predictor.has_maps:
-        return []
-    return _explained(run, np.argsort(-run.scored.novelty, kind="stable")[:_MOST_NOVEL])
-
-
-def _mistakes(run: Run) -> list[dict[str, Any]]:
-    """The most confident mistakes."""
-    examples, log_probs = run.scored[:2]
+def _cards(run: Run) -> dict[str, Any]:
+    """The most confident mistakes and the most novel images, which are explained in one batch."""
+    examples, log_probs, novelty = *run.scored[:2], run.scored.novelty
     wrong = np.flatnonzero(log_probs.argmax(axis=1) != examples.labels)
     # By the rest's probability, which still differs where the top one has rounded to 1.
     remainder = np.logaddexp.reduce(np.sort(log_probs[wrong], axis=1)[:, :-1], axis=1)
-    worst = wrong[np.argsort(remainder, kind="stable")[:_MOST_MISTAKES]]
-    return _explained(run, worst)
+    rows = worst = wrong[np.argsort(remainder, kind="stable")[:_MOST_MISTAKES]]
+    if novelty is not None and run.predictor.has_maps:
+        rows = np.append(worst, np.argsort(-novelty, kind="stable")[:_MOST_NOVEL])
+    labels = log_probs[rows].argmax(axis=1)
+    extras = overlays.cards(run.predictor, examples.take(rows), run.data.train, labels)
+    shown = [a | b for a, b in zip(cards(rows, log_probs, examples), extras, strict=True)]
+    return {"mistakes": shown[: len(worst)], "most_novel": shown[len(worst) :]}
 
 
 def _commonest_confusions(counts: Int[np.ndarray, "K K"]) -> list[tuple[int, int]]:
@@ -127,9 +119,7 @@ def _scores(run: Run) -> dict[str, Any]:
         "counts": counts,
         "confusion_chart": plots.confusion(counts) if many else None,
         "confusions": _commonest_confusions(counts),
-        "mistakes": _mistakes(run),
-        "most_novel": _most_novel(run),
-    }
+    } | _cards(run)
 
 
 def _contents(run: Run) -> dict[str, Any]:

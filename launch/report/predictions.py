@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
+import scipy
 from jaxtyping import Bool, Float
-from scipy.special import entr
 
 from launch.inference.uncertainty import Uncertainty
 
@@ -48,7 +48,7 @@ def prediction_columns(
         "id": ids,
         "label": names[probs.argmax(axis=1)],
         "confidence": probs.max(axis=1),
-        "entropy": np.abs(entr(probs).sum(axis=1)),
+        "entropy": np.abs(scipy.special.entr(probs).sum(axis=1)),
     }
     if uncertainty:
         for title in "epistemic", "novelty", "is_novel":

@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -15,11 +16,12 @@ from launch.runtime import devices
 class Batched:
     """`function(shared, batch)` gives arrays with a row for each row of the batch.
 
-    No other process takes part, so each may have other rows, or none.
+    No other process takes part, so each may have other rows, or none. With several `threads`, as
+    many batches run at once, since XLA spreads one batch's small products poorly over a CPU.
     """
 
-    def __init__(self, function: Callable[[Any, Any], Any]) -> None:
-        self.function = function
+    def __init__(self, function: Callable[[Any, Any], Any], threads: int = 1) -> None:
+        self.function, self.threads = function, threads
         self._compiled = functools.cache(self._compile)
 
     def _compile(self, mesh: Mesh) -> Callable[[Any, Any], Any]:
@@ -31,11 +33,15 @@ class Batched:
         """Each batch's rows and outputs. An array of rows indexes each leaf of `inputs`."""
         compiled, shared = self._compiled(devices.local_mesh()), devices.replicate(shared)
         count, size = len(jax.tree.leaves(inputs)[0]), size + -size % jax.local_device_count()
-        for first in range(0, count, size):
+
+        def of_batch(first: int) -> tuple[np.ndarray, Any]:
             rows = np.arange(first, min(first + size, count))
             padded = np.pad(rows, (0, size - len(rows)), "edge")
             outputs = compiled(shared, jax.tree.map(operator.itemgetter(padded), inputs))
-            yield rows, jax.tree.map(operator.itemgetter(slice(len(rows))), jax.device_get(outputs))
+            return rows, jax.tree.map(lambda x: x[: len(rows)], jax.device_get(outputs))
+
+        with ThreadPoolExecutor(self.threads) as pool:
+            yield from (pool.map if self.threads > 1 else map)(of_batch, range(0, count, size))
 
     def joined(self, shared: Any, inputs: Any, size: int) -> Any:
         parts = (outputs for _, outputs in self(shared, inputs, size))

@@ -1,6 +1,7 @@
 """The devices of a run, and how arrays are placed on them."""
 
 import os
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -65,6 +66,14 @@ def dispatches_in_flight() -> int:
     the first gave any back, and fault all of it in again: a fifth of a large step's time.
     """
     return 2 if has_accelerator() else 1
+
+
+def busy_threads() -> int:
+    """How many small computations at once keep the devices busy: on a CPU, one for each core."""
+    if has_accelerator() or jax.local_device_count() > 1:
+        return 1
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    return min(cores or 1, 16)
 
 
 def describe() -> dict[str, Any]:

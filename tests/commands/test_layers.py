@@ -1,4 +1,6 @@
 import ast
+import subprocess
+import sys
 from pathlib import Path
 
 LAUNCH = Path(__file__).parents[2] / "launch"
@@ -19,3 +21,9 @@ def test_no_import_runs_backwards():
     ]
     assert len(imports) > 100
     assert {pair for pair in imports if rank(pair[0]) < rank(pair[1])} == set()
+
+
+def test_a_prediction_does_not_import_what_only_training_needs():
+    heavy = ["matplotlib", "orbax", "sklearn", "chardet", "huggingface_hub", "scipy.optimize"]
+    code = f"import sys, launch.predict; print([m for m in {heavy} if m in sys.modules])"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=LAUNCH.parent) == b"[]\n"
