@@ -11,7 +11,7 @@ from jax.scipy.special import logit
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from bda_jax._core import losses
-from bda_jax._core.schedules import fraction_schedule
+from bda_jax._core.checks import fraction_schedule
 from bda_jax.augmentations.resampling import Image, affine_points, resample, rotation
 from bda_jax.interfaces import (
     Batch,

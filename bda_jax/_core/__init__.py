@@ -1,1 +1,1 @@
-"""What the library's packages share: losses, collectives, schedules and argument checks."""
+"""What the library's packages share: losses, collectives, groups and argument checks."""

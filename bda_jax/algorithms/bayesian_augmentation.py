@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
-from bda_jax._core.checks import require_at_least, require_fraction
+from bda_jax._core.checks import fraction_schedule, require_at_least, require_fraction
 from bda_jax._core.parallel import fold_keys
-from bda_jax._core.schedules import fraction_schedule
 from bda_jax.algorithms import estimators, gmcem_step, learning, synthesis
 from bda_jax.algorithms.learning import Stream
 from bda_jax.algorithms.synthesis import Draw, JointBatch

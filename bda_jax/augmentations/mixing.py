@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from bda_jax._core.checks import fraction_schedule
 from bda_jax._core.parallel import fold_keys, global_rows
-from bda_jax._core.schedules import fraction_schedule
 from bda_jax.augmentations.base import Augmentation, Augmented, LabelAugmentation
 from bda_jax.interfaces import Batch, Keys, LabelProbs, Step
 

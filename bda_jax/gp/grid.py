@@ -105,6 +105,8 @@ def _patch_kernel(
     require_at_least(1, num_inducing=settings.num_inducing)
     count = max(_SAMPLED_PATCHES, settings.num_inducing)
     patches = _sample_patches(key, maps, settings.patch_size, count)
+    if settings.contrast and patches.shape[1] == 1:
+        raise ValueError("expected patches of several values for contrast, given one grey pixel")
     matrix = jnp.eye(patches.shape[1], dtype=patches.dtype) - settings.contrast / patches.shape[1]
     if settings.contrast:
         patches = matmul(patches, matrix)

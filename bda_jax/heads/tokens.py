@@ -18,7 +18,7 @@ from bda_jax.heads.sparse import SparseFit, Total, sparse_gp, summed
 from bda_jax.kernels import RarePatchKernel, TokenKernel
 from bda_jax.metrics.copies import joined, repeats
 
-_MOST_EVIDENCE_EXAMPLES = 1000
+_FEWEST_EVIDENCE_EXAMPLES, _MOST_EVIDENCE_EXAMPLES = 16, 1000
 _SPARSE_RIDGES = 0.01, 0.03, 0.1, 0.3, 1.0
 
 
@@ -54,8 +54,7 @@ def token_gp(
 
     Args:
         tokens: [N, L, T, D], as `nets.token_features` gives them.
-        groups: Each example's. Held-out predictions leave out a whole group, and the evidence is
-            that of one example of each of its labels.
+        groups: Each example's. Held-out predictions leave out a whole group.
         pool: Unlabelled tokens, from which an exact GP's mean learns too, unless its held-out
             predictions are no better than chance.
         class_directions: From embeddings to zero-shot logits, which are an exact GP's prior mean.
@@ -70,12 +69,10 @@ def token_gp(
     labelling = Labelling.of(tokens, labels, groups, num_classes, equal_recall)
     has_pool, order = pool is not None and len(pool) > 0, stratified_order(*labelling[:2])
     is_exact = len(order) <= num_inducing
-    # The evidence would reward whatever matches an object's further images, and so their label.
-    firsts = np.unique(np.array(labelling[:2])[:, order], axis=1, return_index=True)[1]
-    some = np.sort(order[np.sort(firsts)[:_MOST_EVIDENCE_EXAMPLES]])
     if has_pool and not is_exact:
         raise ValueError(f"expected at most {num_inducing} labels beside unlabelled examples")
-    rows = np.arange(len(order)) if is_exact else some
+    some = _evidence_rows(labelling, order)
+    rows = np.arange(len(order)) if is_exact else np.union1d(some, order[:_MOST_EVIDENCE_EXAMPLES])
     x, directions = np.asarray(tokens[rows]), class_directions
     kind = RarePatchKernel if rare_patches else TokenKernel
     kernel: Any = (
@@ -104,6 +101,16 @@ def token_gp(
     labelling = labelling._replace(groups=joined(labelling.groups, twins))
     fit = _exact_fit(kernel, x, gram, noise, labelling, pool if has_pool else None, directions)
     return TokenFit(**vars(fit), repeats=twins)
+
+
+def _evidence_rows(labelling: Labelling, order: Int[np.ndarray, " N"]) -> Int[np.ndarray, " M"]:
+    """One example of each group and label, if those are enough to weigh the terms.
+
+    With an object's further images, the evidence would reward whatever matches those.
+    """
+    firsts = np.unique(np.array(labelling[:2])[:, order], axis=1, return_index=True)[1]
+    rows = order[np.sort(firsts)] if len(firsts) >= _FEWEST_EVIDENCE_EXAMPLES else order
+    return np.sort(rows[:_MOST_EVIDENCE_EXAMPLES])
 
 
 def _terms(kernel: Any, x: Array, y: Array) -> Float[Array, "N M J"]:

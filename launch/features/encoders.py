@@ -18,7 +18,7 @@ from launch.features.cache import TokenCache
 from launch.runtime import devices
 from launch.runtime.batches import Batched
 
-_BATCHES_PER_THREAD = 8
+_BATCHES_PER_THREAD = 4
 """At a time. After each such round, the threads wait for the slowest."""
 _REMEMBERED_BYTES = 200 << 20
 
@@ -49,6 +49,7 @@ class TokenEncoder:
 
     def __init__(self, backbone: Backbone, task: Task, batch_size: int) -> None:
         self.backbone, self._task, self._batch_size = backbone, task, batch_size
+        self._threads = min(devices.busy_threads(), batch_size)
         self._identity = backbone.identity, task.image_shape
         self._cache = TokenCache(self._identity)
         self._remembered: dict[int, np.ndarray] = {}
@@ -56,10 +57,10 @@ class TokenEncoder:
     @functools.cached_property
     def _network(self) -> tuple[Batched, Any, Any]:
         # Within a process, a refit spares the loading and the compilation too.
-        if _loaded.keys() != {key := (self._identity, devices.local_mesh())}:
+        if _loaded.keys() != {key := (self._identity, devices.local_mesh(), self._threads)}:
             tokens, weights = self.backbone.load()
             tokens = devices.with_products_in(self._task.dtype, tokens)
-            batched = Batched(lambda w, x: tokens(w, feed.as_pixels(x)), devices.busy_threads())
+            batched = Batched(lambda w, x: tokens(w, feed.as_pixels(x)), self._threads)
             _loaded.clear()
             with jax.ensure_compile_time_eval():
                 _loaded[key] = batched, weights, devices.replicate(weights)
@@ -82,7 +83,7 @@ class TokenEncoder:
         distinct = np.unique(tokens.digests, return_index=True)[1]
         missing = np.sort(distinct[~is_known[distinct]])
         with tqdm(total=len(missing), desc="Tokens", unit="image", delay=2, disable=None) as bar:
-            size = self._size * _BATCHES_PER_THREAD * devices.busy_threads()
+            size = self._size * _BATCHES_PER_THREAD * self._threads
             for rows in (missing[first : first + size] for first in range(0, len(missing), size)):
                 if not self.computed(images[rows], tokens.digests[rows])[1]:
                     break

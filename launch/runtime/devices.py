@@ -72,8 +72,7 @@ def busy_threads() -> int:
     """How many small computations at once keep the devices busy: on a CPU, one for each core."""
     if has_accelerator() or jax.local_device_count() > 1:
         return 1
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-    return min(cores or 1, 16)
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def describe() -> dict[str, Any]:

@@ -166,5 +166,7 @@ def test_mistakes_are_named():
         model.condition_softmax(np.zeros((3, 1)), np.zeros(3))
     with pytest.raises(ValueError, match=r"expected targets of shape \(3,\)"):
         model.condition(np.zeros((3, 1)), np.zeros(4))
+    with pytest.raises(ValueError, match="several values for contrast"):
+        gp.tick_grid(jax.random.key(0), np.float32(X[..., :1]), [gp.GridLayer(3, 1, contrast=True)])
     with pytest.raises(ValueError, match="layer 1"):
         gp.tick_grid(jax.random.key(0), np.float32(X), [gp.GridLayer(3, 6)])

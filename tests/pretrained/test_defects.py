@@ -105,6 +105,19 @@ def test_an_objects_further_images_leave_the_kernels_weights_alone(rare):
     assert (jax.jit(lambda fit: fit.log_probs(x))(fit).argmax(1) == LABELS).all()
 
 
+@pytest.mark.parametrize("num_inducing", [12, 30])
+def test_a_few_large_groups_still_give_the_kernel_every_image(rare, num_inducing):
+    x, groups = rare.posterior.inputs[:, :, :17], np.arange(30) // 15
+    fits = (heads.token_gp(x, LABELS, groups=g, num_inducing=num_inducing) for g in (groups, None))
+    found, expected = (
+        getattr(fit.posterior, "prior", None) or fit.posterior.features for fit in fits
+    )
+    for name in "scale", "log_weights":
+        np.testing.assert_allclose(
+            getattr(found.kernel, name), getattr(expected.kernel, name), 1e-4
+        )
+
+
 def test_the_examples_weights_give_the_left_out_mean(rare):
     posterior = rare.posterior
     weights = support.example_weights(rare, posterior.inputs, np.eye(30, dtype=bool))
