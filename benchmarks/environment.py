@@ -12,7 +12,7 @@ from benchmarks.turns import ROOT
 
 REQUIREMENTS = {
     "gpflow": ["gpflow==2.11.2", "tensorflow==2.19.*", "tf-keras==2.19.*", "setuptools<80"],
-    "torch": ["torch==2.13.0", "numpy", "transformers>=5,<6", "onnx", "onnxruntime"],
+    "torch": ["torch==2.13.0", "numpy", "pillow", "transformers>=5,<6", "onnx", "onnxruntime"],
 }
 
 

@@ -18,7 +18,9 @@ from launch.features.cache import TokenCache
 from launch.runtime import devices
 from launch.runtime.batches import Batched
 
-_BATCHES_PER_THREAD = 4
+_CPU_BATCH = 2
+"""Images for each device or thread. A larger batch is no faster, and its padding costs time."""
+_BATCHES_PER_THREAD = 8
 """At a time. After each such round, the threads wait for the slowest."""
 _REMEMBERED_BYTES = 200 << 20
 
@@ -49,7 +51,7 @@ class TokenEncoder:
 
     def __init__(self, backbone: Backbone, task: Task, batch_size: int) -> None:
         self.backbone, self._task, self._batch_size = backbone, task, batch_size
-        self._threads = min(devices.busy_threads(), batch_size)
+        self._threads = min(devices.busy_threads(), -(-batch_size // _CPU_BATCH))
         self._identity = backbone.identity, task.image_shape
         self._cache = TokenCache(self._identity)
         self._remembered: dict[int, np.ndarray] = {}
@@ -92,8 +94,8 @@ class TokenEncoder:
 
     @property
     def _size(self) -> int:
-        """On a CPU, one image stays in the cache, and needs no padding."""
-        return self._batch_size if devices.has_accelerator() else 1
+        on_cpu = min(self._batch_size, _CPU_BATCH * jax.local_device_count())
+        return self._batch_size if devices.has_accelerator() else on_cpu
 
     def known(self, digest: int) -> np.ndarray | None:
         found = self._remembered.get(digest)
