@@ -119,13 +119,15 @@ def _each(score: Any, model: Any, tokens: np.ndarray) -> list[np.ndarray]:
 
 
 def detected(table: Table, seed: int) -> dict[str, float]:
-    normal, figures = table.tokens(_normal_rows(table, ~table.is_odd, seed)), {}
-    test = np.flatnonzero(table.is_odd)
+    train, groups = _normal_rows(table, ~table.is_odd, seed), table.examples.groups
+    normal, test, figures = table.tokens(train), np.flatnonzero(~np.isin(groups, groups[train])), {}
     methods = {"GP": (_latent, heads.anomaly_gp(normal)), "nearest patch": (_nearest_patch, normal)}
     for title, method in methods.items():
         novelty, maps = _each(*method, table.tokens(test))
-        found = {"auroc": auroc(novelty, table.is_bad[test])} | located(maps, [*table.masks[test]])
-        figures |= {f"{title}: {name}": value for name, value in found.items()}
+        for scored, own in ("all", test >= 0), ("odd", table.is_odd[test]):
+            found = {"auroc": auroc(novelty[own], table.is_bad[test][own])}
+            found |= located(maps[own], [*table.masks[test][own]])
+            figures |= {f"{title}: {name}, {scored} groups": x for name, x in found.items()}
     return figures
 
 

@@ -30,7 +30,6 @@ class GridConfig(OnePassConfig):
         0, "The output layer's inducing patches; 0 takes what fits in about a minute.", 0
     )
     grid_size: int = setting(3, "The side of the grid of inducing locations.", 1)
-    location_lengthscale: float = setting(0.8, "Of their kernel, over their spacing.", 1e-3)
     patch_size: int = setting(
         0, "The side of a patch of pixels, up to half the image's; 0 is 5 if grey, or else 3.", 0
     )
@@ -70,13 +69,8 @@ class GridConfig(OnePassConfig):
     def make_model(self, task: Task, images: Images, labels: Labels) -> gp.CollapsedGP:
         """`gp.tick_grid` on a random sample of the training images, with any invariances."""
         key = jax.random.fold_in(jax.random.key(self.seed), 0)
-        build = functools.partial(
-            gp.tick_grid,
-            layers=self._layers(task),
-            grid_size=self.grid_size,
-            location_lengthscale=self.location_lengthscale,
-            num_classes=task.num_classes,
-        )
+        options: Any = {"grid_size": self.grid_size, "num_classes": task.num_classes}
+        build = functools.partial(gp.tick_grid, layers=self._layers(task), **options)
         model = jax.jit(build)(key, images)
         if not self.num_warps:
             return model

@@ -247,8 +247,6 @@ _DEEP_PHOTOGRAPHS = _GRID | dict(
 _DEEP_GREY: Settings = dict(num_inducing=1280, hidden_inducing=48, hidden_maps=24)
 _DEEP_DIGITS = _DIGITS | dict(contrast=True, patch_size=2, lengthscale=0.7, map_patch_size=5)
 _DEEP_DIGITS |= dict(num_inducing=1536, hidden_inducing=12, hidden_maps=12)
-_LARGEST_GRID = _DEEP_PHOTOGRAPHS | dict(num_inducing=8192, ridge=0.04, num_ridges=1)
-_LARGEST_GRID |= dict(lengthscale=1.6, whitening=0.003, location_lengthscale=0.5, map_patch_size=2)
 # A preset's `tick_grid` row at depth 1, and deeper.
 _GRID_TABLE: dict[str, tuple[Settings, Settings]] = {
     "small": (
@@ -260,7 +258,7 @@ _GRID_TABLE: dict[str, tuple[Settings, Settings]] = {
         _DEEP_DIGITS,
     ),
     "fashion": (_GRID | dict(num_inducing=640, grid_size=4, whitening=0.1), _GRID | _DEEP_GREY),
-    "cifar10": (_PHOTOGRAPHS, _LARGEST_GRID),
+    "cifar10": (_PHOTOGRAPHS, _DEEP_PHOTOGRAPHS),
     "cifar100": (_PHOTOGRAPHS, _DEEP_PHOTOGRAPHS),
 }
 

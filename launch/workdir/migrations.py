@@ -32,12 +32,6 @@ _FORMER_FIELDS = {
     "tile_size": 0,
 }
 """What runs did before a field was added in format 3, where that is not its default."""
-_FORMER_DEEP_GRIDS: dict[str, dict[str, Any]] = {
-    "mnist_tick_grid": {"contrast": False, "patch_size": 0, "lengthscale": 0.8, "map_patch_size": 3}
-    | {"num_inducing": 1280, "hidden_inducing": 48, "hidden_maps": 24},
-    "cifar10_tick_grid": {"num_inducing": 3584, "ridge": 0.03, "num_ridges": 3, "lengthscale": 1.2}
-    | {"whitening": 0.01, "location_lengthscale": 0.8, "map_patch_size": 3},
-}
 _FIRST_SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".bmp", ".tif", ".tiff", ".gif"),
     *(".ppm", ".pgm", ".pbm", ".pnm"),
@@ -56,8 +50,9 @@ def former_defaults(name: str, overrides: dict[str, Any], version: int) -> dict[
         defaults["classifier"] = "small" if preset == "small" else "resnet18"
     if getattr(config, "generator", None) == "warp":
         defaults |= {"learn_turns": False, "held_out_fraction": 0.0, "authenticity_weight": 0.4}
-    if overrides.get("depth", 1) != 1:
-        defaults |= _FORMER_DEEP_GRIDS.get(name, {})
+    if name == "mnist_tick_grid" and overrides.get("depth", 1) != 1:
+        defaults |= {"contrast": False, "patch_size": 0, "lengthscale": 0.8, "map_patch_size": 3}
+        defaults |= {"num_inducing": 1280, "hidden_inducing": 48, "hidden_maps": 24}
     if version == 1 and preset.startswith("cifar") and method in ("gmcem", "gmcem_tick", "acgan"):
         defaults["generator"] = "paper"
     return defaults

@@ -17,6 +17,7 @@ _BACKBONE = {"backbone": "./backbone", "resolution": 28, "train_size": 12}
 RUNS = {
     "network": ("network.py", {"steps": 20}),
     "deep_grid": ("small_tick_grid", _GRID | {"depth": 2, "hidden_inducing": 4, "hidden_maps": 2}),
+    "edges": ("small_tick_grid", _GRID | {"contrast": True, "patch_size": 2}),
     "invariant": ("small_tick_grid", _GRID | {"num_warps": 2}),
     "pooled": ("pretrained_tick", _BACKBONE | {"unlabelled": "./pool.npy"}),
     "sparse": ("pretrained_tick", _BACKBONE | {"num_inducing": 6}),
