@@ -159,7 +159,7 @@ def gmcem(data: str, shared: bool) -> Work:
 
 
 class FastCNN(nn.Module):
-    """Its stem is frozen."""
+    """Its frozen stem pads with zeros: `torch.compile` fails on repeated edges, channels-last."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -172,7 +172,7 @@ class FastCNN(nn.Module):
         self.head = nn.Linear(256, CLASSES)
 
     def forward(self, images: Tensor) -> Tensor:
-        maps = functional.conv2d(functional.pad(images, (0, 1, 0, 1), "replicate"), self.stem)
+        maps = functional.conv2d(functional.pad(images, (0, 1, 0, 1)), self.stem)
         maps = functional.gelu(torch.cat([maps, -maps], 1))
         for at, (convolution, norm) in enumerate(zip(self.convolutions, self.norms, strict=True)):
             maps = convolution(maps)
