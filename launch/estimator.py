@@ -23,13 +23,14 @@ from launch.inference.uncertainty import DEFAULT_COVERAGE, Uncertainty
 from launch.runs import run
 from launch.runtime.console import UserError
 from launch.runtime.storage import replacing
-from launch.workdir import migrations, own_data
+from launch.workdir import own_data
 from launch.workdir.folder import Workdir
+from launch.workdir.migrations import pickles as former_pickles
 from launch.workdir.record import Record
 
 __all__ = ["AnomalyDetector", "ImageClassifier", "UserError"]
 
-migrations.allow_former_pickles()
+former_pickles.allow_former_pickles()
 
 
 class _InvalidInput(UserError, ValueError):
@@ -194,7 +195,7 @@ class ImageClassifier(ClassifierMixin, _Estimator):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_record" in state:
-            state["_predictor"] = Predictor(*migrations.unpickled(state))
+            state["_predictor"] = Predictor(*former_pickles.unpickled(state))
         super().__setstate__(state)
 
 

@@ -12,7 +12,7 @@ from bda_jax._core.groups import numbered
 from bda_jax.gp.exact import ExactGP, ExactPosterior
 from bda_jax.gp.held_out import downdate
 from bda_jax.heads.exact import solved
-from bda_jax.heads.fit import Fit, HeldOut, Inputs
+from bda_jax.heads.fit import Fit, HeldOut, Inputs, Support
 from bda_jax.interfaces import Moments
 from bda_jax.kernels import RBF
 from bda_jax.kernels.rare_patches import farthest_points, unit
@@ -41,6 +41,24 @@ class AnomalyFit(Fit):
 
     def log_probs(self, x: ArrayLike) -> Float[Array, "N 1"]:
         return jnp.zeros((jnp.shape(x)[0], 1))
+
+    @property
+    def batch_size(self) -> int:
+        return 1  # One image is many patches.
+
+    @property
+    def has_maps(self) -> bool:
+        return True
+
+    def support(
+        self,
+        x: Any,
+        classes: Int[np.ndarray, " B"],
+        is_absent: Bool[np.ndarray, "B N"],
+        shape: tuple[int, int],
+    ) -> Support:
+        maps, weights = zip(*map(self.explained, x, is_absent), strict=True)
+        return Support(np.stack(maps), np.stack(weights))
 
     def explained(
         self, image: Float[np.ndarray, "h w D"], is_absent: Bool[np.ndarray, " N"]

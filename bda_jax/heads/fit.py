@@ -4,7 +4,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import scipy
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from bda_jax._core.checks import require_at_least
 from bda_jax._core.groups import Groups, can_be_held_out, numbered
@@ -27,6 +27,18 @@ class HeldOut(NamedTuple):
     rows: Int[np.ndarray, " M"]
     log_probs: Float[np.ndarray, "M K"]
     variance: Float[np.ndarray, " M"] | None
+
+
+class Support(NamedTuple):
+    """Why a fit predicts what it does.
+
+    Attributes:
+        maps: Over the whole image: how unusual each place is, or its support for a class.
+        weights: Each training example's weight in the prediction; None for a sparse GP.
+    """
+
+    maps: Float[np.ndarray, "B h w"]
+    weights: Float[np.ndarray, "B N"] | None
 
 
 class Labelling(NamedTuple):
@@ -129,6 +141,33 @@ class Fit(PyTree):
     def features(self, x: Any) -> Float[ArrayLike, "N D"] | None:
         """Vectors in which like inputs are near each other; None if the model has none."""
         return None
+
+    def training_features(self) -> Float[ArrayLike, "N D"] | None:
+        """The `features` of the training examples; None if the fit does not hold them."""
+        return None
+
+    @property
+    def batch_size(self) -> int | None:
+        """How many inputs to predict at once; None leaves that to the caller."""
+        return None
+
+    @property
+    def has_maps(self) -> bool:
+        """Whether it has `support`."""
+        return False
+
+    def support(
+        self,
+        x: Any,
+        classes: Int[np.ndarray, " B"],
+        is_absent: Bool[np.ndarray, "B N"],
+        shape: tuple[int, int],
+    ) -> Support:
+        """Explain each input's prediction of a class, without the absent training examples.
+
+        `shape` is that of a map, unless the inputs have a grid of their own.
+        """
+        raise NotImplementedError
 
     def twins(self) -> Int[np.ndarray, " N"] | None:
         """Further groups of training examples, which the fit found and left out together."""

@@ -3,16 +3,16 @@
 from typing import Any
 
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from bda_jax._core.checks import require_at_least
 from bda_jax._core.groups import stratified_order
 from bda_jax.gp.collapsed import CollapsedGP
-from bda_jax.heads import text
+from bda_jax.heads import support, text
 from bda_jax.heads.batches import in_batches, in_tiles
 from bda_jax.heads.evidence import maximise_evidence
 from bda_jax.heads.exact import exact_fit, solved
-from bda_jax.heads.fit import Fit, Inputs, Labelling
+from bda_jax.heads.fit import Fit, Inputs, Labelling, Support
 from bda_jax.heads.pool import can_guide, self_trained
 from bda_jax.heads.sparse import SparseFit, Total, sparse_gp, summed
 from bda_jax.kernels import RarePatchKernel, TokenKernel
@@ -20,9 +20,30 @@ from bda_jax.metrics.copies import joined, repeats
 
 _FEWEST_EVIDENCE_EXAMPLES, _MOST_EVIDENCE_EXAMPLES = 16, 1000
 _SPARSE_RIDGES = 0.01, 0.03, 0.1, 0.3, 1.0
+_BATCH_SIZE = 64
 
 
-class TokenFit(Fit):
+class _OnTokens(Fit):
+    @property
+    def batch_size(self) -> int:
+        return _BATCH_SIZE
+
+    @property
+    def has_maps(self) -> bool:
+        return True
+
+    def support(
+        self,
+        x: Any,
+        classes: Int[np.ndarray, " B"],
+        is_absent: Bool[np.ndarray, "B N"],
+        shape: tuple[int, int],
+    ) -> Support:
+        maps = support.support_maps(self, x, classes, is_absent, shape)
+        return Support(maps, support.example_weights(self, x, is_absent))
+
+
+class TokenFit(_OnTokens):
     repeats: Int[np.ndarray, " N"] | None = None
 
     def twins(self) -> Int[np.ndarray, " N"] | None:
@@ -31,8 +52,11 @@ class TokenFit(Fit):
     def features(self, x: Any) -> Float[ArrayLike, "N D"]:
         return self.posterior.prior.kernel.class_tokens(x)
 
+    def training_features(self) -> Float[ArrayLike, "N D"]:
+        return self.features(support.labelled_posterior(self).inputs)
 
-class SparseTokenFit(SparseFit):
+
+class SparseTokenFit(_OnTokens, SparseFit):
     def features(self, x: Any) -> Float[ArrayLike, "N D"]:
         return self.posterior.features.kernel.class_tokens(x)
 

@@ -33,16 +33,34 @@ class Pictures:
     all_splits: Sequence["Pictures"] = ()
     keeps_bands: bool = True
     as_released: bool = False
+    files: Sequence[Path] | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
 
     @classmethod
     def of_files(cls, ids: Sequence[str], paths: Sequence[Path]) -> "Pictures":
-        return cls(ids, [str(path) for path in paths], lambda row: paths[row].open("rb"))
+        places = [str(path) for path in paths]
+        return cls(ids, places, lambda row: paths[row].open("rb"), files=paths)
 
 
 Images = np.ndarray | Pictures
+
+DECODER = 4
+"""The version of today's decoding of files. It is the workdir format that came with it."""
+
+
+class ImageForm(NamedTuple):
+    """All that turns an image into a run's pixels.
+
+    Attributes:
+        pixel_range: The black and white of arrays and of files with more than 8 bits.
+        decoder: The version of the decoding that the run began with, which its model needs.
+    """
+
+    shape: tuple[int, int, int]
+    pixel_range: tuple[float, float]
+    decoder: int = DECODER
 
 
 class Bands(NamedTuple):
@@ -113,7 +131,12 @@ def take(images: Images, rows: Sequence[int] | np.ndarray) -> Images:
         return images[rows]
     ids, places = ([texts[row] for row in rows] for texts in (images.ids, images.places))
     return replace(
-        images, ids=ids, places=places, open=lambda at: images.open(rows[at]), all_splits=()
+        images,
+        ids=ids,
+        places=places,
+        open=lambda at: images.open(rows[at]),
+        all_splits=(),
+        files=None if images.files is None else [images.files[row] for row in rows],
     )
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from jaxtyping import Bool, Int, Shaped, UInt8, UInt64
 
-from launch.data.arrays import Split
+from launch.data.arrays import DECODER, ImageForm, Split
 from launch.data.intensities import PixelRange
 
 Pixels = UInt8[np.ndarray, "N H W C"]
@@ -92,6 +92,10 @@ class Description(NamedTuple):
     num_unlabelled: int = 0
     unlabelled_fingerprint: str = ""
     is_split_by_group: bool = True
+
+    @property
+    def form(self) -> ImageForm:
+        return ImageForm(self.image_shape, self.pixel_range, self.former_reading or DECODER)
 
 
 class Dataset(NamedTuple):

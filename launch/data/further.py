@@ -1,6 +1,5 @@
 """Further images, prepared as a run's own were: to predict, to score, or as an unlabelled pool."""
 
-import dataclasses
 import hashlib
 from typing import Any
 
@@ -8,20 +7,10 @@ import numpy as np
 
 from launch.configs import Config, RunConfig
 from launch.data import arrays, decoding, grouping, labels, sources
-from launch.data.arrays import GUESSED, Columns, Images, Pictures
+from launch.data.arrays import GUESSED, Columns, Images
 from launch.data.examples import Dataset, Description, Examples, Pixels
-from launch.data.preparation import Survey
+from launch.data.preparation import prepared_like
 from launch.runtime.console import UserError, notice
-
-
-def prepared_like(images: Images | list[np.ndarray], like: Description, where: str) -> Pixels:
-    if like.former_reading and isinstance(images, Pictures):
-        keeps_bands = like.former_reading > 1 or like.image_shape[2] not in (1, 3)
-        images = dataclasses.replace(images, keeps_bands=keeps_bands, as_released=True)
-    survey = Survey(images, where)
-    if resizing := survey.resizing(like.image_shape):
-        notice(resizing)
-    return survey.like(like.image_shape, like.pixel_range)
 
 
 def unlabelled(
@@ -29,7 +18,7 @@ def unlabelled(
 ) -> tuple[list[str], Pixels]:
     """The ids and images of a source, in its order."""
     images = sources.read_unlabelled(source, columns=columns)
-    return arrays.ids_of(images), prepared_like(images, like, source)
+    return arrays.ids_of(images), prepared_like(images, like.form, source)
 
 
 def labelled(
@@ -46,7 +35,7 @@ def labelled(
         )
     raw = source.splits[split_name]
     numbers = labels.numbered_like(raw, source.class_names, like.class_names, like.class_labels)
-    images = prepared_like(raw.images, like, raw.where)
+    images = prepared_like(raw.images, like.form, raw.where)
     examples = Examples.of(images, numbers, arrays.ids_of(raw.images), raw.is_random)
     return grouping.of_source([examples], [raw.groups])[0]
 
@@ -74,14 +63,14 @@ def with_pool(
     given = of_source if given is None else given
     where = "The unlabelled images"
     try:
-        offered = Examples.of(prepared_like(given, data.description, where))
+        offered = Examples.of(prepared_like(given, data.description.form, where))
     except UserError:
         faults = decoding.faults(given)
         if not 0 < len(faults) < len(given):
             raise
         notice("\n".join(["Passing over unlabelled images:", *faults.values()]))
         given = arrays.take(given, [row for row in range(len(given)) if row not in faults])
-        offered = Examples.of(prepared_like(given, data.description, where))
+        offered = Examples.of(prepared_like(given, data.description.form, where))
     known = data.column("digests")
     pool = offered.take(~np.isin(offered.digests, known))
     own = f" {len(offered) - len(pool):,} are in the run's own splits." * (len(pool) < len(offered))

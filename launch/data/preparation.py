@@ -4,6 +4,7 @@ Every image takes the same three steps: to 256 levels, to the size, to the chann
 """
 
 import collections
+import dataclasses
 import functools
 import math
 import statistics
@@ -14,7 +15,7 @@ from jaxtyping import Shaped, UInt8
 from PIL import Image
 
 from launch.data import decoding, intensities, limits
-from launch.data.arrays import Images, Pictures
+from launch.data.arrays import ImageForm, Images, Pictures
 from launch.data.decoding import Header, Result
 from launch.data.intensities import BYTES, PixelRange
 from launch.runtime.console import UserError, notice
@@ -209,3 +210,14 @@ class Survey:
                 first = images.places[flags.index(True)]
                 notice(f"{sum(flags):,} image(s), such as {first}, have {what}.")
         return prepared
+
+
+def prepared_like(images: Images | list[np.ndarray], form: ImageForm, where: str) -> Prepared:
+    """Bring further images to a run's form. `where` names them in messages."""
+    if form.decoder < 3 and isinstance(images, Pictures):
+        keeps_bands = form.decoder > 1 or form.shape[2] not in (1, 3)
+        images = dataclasses.replace(images, keeps_bands=keeps_bands, as_released=True)
+    survey = Survey(images, where)
+    if resizing := survey.resizing(form.shape):
+        notice(resizing)
+    return survey.like(form.shape, form.pixel_range)

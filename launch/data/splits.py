@@ -10,8 +10,7 @@ from launch.configs import RunConfig
 from launch.data import arrays, grouping, in_memory, labels, limits, sources
 from launch.data.arrays import Columns, Raw, Source
 from launch.data.examples import Dataset, Description, Examples
-from launch.data.further import prepared_like
-from launch.data.preparation import Survey
+from launch.data.preparation import Survey, prepared_like
 from launch.runtime.console import UserError, notice
 
 Rows = Int[np.ndarray, " N"]
@@ -100,7 +99,9 @@ def prepared(
     if like:
         limits.check_prepared(count, like.image_shape, config.data)
         like = like._replace(class_names=classes[0], class_labels=classes[1])
-        images = {n: prepared_like(raw.images, like, raw.where) for n, raw in source.splits.items()}
+        images = {
+            n: prepared_like(raw.images, like.form, raw.where) for n, raw in source.splits.items()
+        }
     else:
         surveys = {name: Survey(raw.images, raw.where) for name, raw in source.splits.items()}
         shape = surveys["train"].shape(config.image_size, config.max_image_size)

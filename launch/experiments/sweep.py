@@ -17,8 +17,8 @@ from launch.configs import Config, choice
 from launch.runs import run as training
 from launch.runtime import command
 from launch.runtime.console import UserError, notice
-from launch.workdir import migrations
 from launch.workdir.folder import Workdir
+from launch.workdir.migrations import settings as former_settings
 
 Settings = dict[str, Any]
 Results = dict[str, list[dict[str, Any]]]
@@ -47,7 +47,7 @@ class Entry:
         # A new seed follows the row's other seeds, so that a row never mixes two configs.
         for run in sorted(path.parent.glob("seed-*")):
             if begun := Workdir(run).begun():
-                settings = migrations.as_begun(
+                settings = former_settings.as_begun(
                     self.name, settings, begun.settings, begun.first_format_version
                 )
                 break

@@ -14,7 +14,7 @@ from bda_jax import TrainState
 from bda_jax.heads import Fit
 from bda_jax.metrics import copies
 from launch.configs import OnePassConfig, PretrainedGPConfig
-from launch.data import further, grouping, in_memory
+from launch.data import further, grouping, in_memory, preparation
 from launch.data.arrays import Columns
 from launch.data.examples import Dataset, Examples
 from launch.features import encoders
@@ -254,7 +254,9 @@ class Predictor:
 
     def prepare(self, images: Any) -> UInt8[np.ndarray, "N H W C"]:
         """An array, or a list of arrays, paths and PIL images, as the run prepared its own."""
-        return further.prepared_like(in_memory.gathered(images), self.record.data, "The images")
+        return preparation.prepared_like(
+            in_memory.gathered(images), self.record.data.form, "The images"
+        )
 
     def read(self, source: str | Path) -> tuple[list[str], UInt8[np.ndarray, "N H W C"]]:
         """The ids and the prepared images of whatever `launch.predict --data` takes."""

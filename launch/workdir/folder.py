@@ -18,7 +18,9 @@ from launch.data.examples import Description
 from launch.runtime import provenance
 from launch.runtime.console import UserError, notice
 from launch.runtime.storage import local_path, remove_partials, replacing, write_json
-from launch.workdir import checkpoints, migrations, record, trees
+from launch.workdir import checkpoints, record, trees
+from launch.workdir.migrations import fits as former_fits
+from launch.workdir.migrations import settings as former_settings
 from launch.workdir.record import Record
 from launch.workdir.reference import Reference, SavedFit
 
@@ -176,7 +178,7 @@ class Workdir:
 
     def read_reference(self, step: int) -> Reference | None:
         try:
-            return migrations.reference(trees.read(self.reference_file(step)))
+            return former_fits.reference(trees.read(self.reference_file(step)))
         except FileNotFoundError:
             return None
         except UserError as error:
@@ -186,14 +188,16 @@ class Workdir:
     def read_fit(self, run: Record) -> SavedFit | None:
         """A closed-form run's model; None if it has not finished."""
         if self.model_file.exists():
-            return trees.read(self.model_file)
+            saved = trees.read(self.model_file)
+            fit = former_fits.upgraded(saved.fitted.fit)
+            return saved._replace(fitted=saved.fitted._replace(fit=fit))
         if (steps := checkpoints.saved_steps(self.checkpoints))[:1] != [run.schedule_steps]:
             return None
         try:
             arrays = checkpoints.read(self.checkpoints / str(steps[0]))
         except Exception as error:  # Orbax raises many kinds.
             raise UserError(f"{self.checkpoints} is damaged: {error!r:.200}.") from None
-        fitted = migrations.fitted(arrays, run.choice.config, run.task)
+        fitted = former_fits.fitted(arrays, run.choice.config, run.task)
         return SavedFit(run.data, fitted, self.read_reference(steps[0]))
 
 
@@ -201,7 +205,7 @@ def resolve(name: str, overrides: dict[str, Any], folder: str | None) -> tuple[d
     """The settings and the workdir of a command. A run that an earlier release began keeps its."""
 
     def default_path(version: int) -> Path:
-        settings = migrations.former_defaults(name, overrides, version) | overrides
+        settings = former_settings.former_defaults(name, overrides, version) | overrides
         chosen = record.located(choice.choose(name, **settings))
         return Path("runs") / f"{chosen.name}-{record.digest(chosen)}"
 
@@ -216,7 +220,7 @@ def resolve(name: str, overrides: dict[str, Any], folder: str | None) -> tuple[d
                 if revision and is_own and begun.name == name
                 else {}
             )
-            return pin | migrations.as_begun(name, overrides, begun.settings, version), path
+            return pin | former_settings.as_begun(name, overrides, begun.settings, version), path
     return overrides, path
 
 

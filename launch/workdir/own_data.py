@@ -8,7 +8,7 @@ from launch.data import further, in_memory, normal, splits
 from launch.data.arrays import Source
 from launch.data.examples import Dataset, Description
 from launch.runtime.console import UserError
-from launch.workdir import migrations
+from launch.workdir.migrations import readings as former_readings
 from launch.workdir.record import Record
 
 
@@ -19,7 +19,7 @@ def load(
 
     A refit keeps the `last` size, channels and range, so that its cached tokens still serve.
     """
-    source = source or migrations.source(config, last)
+    source = source or former_readings.source(config, last)
     return further.with_pool(_labelled(config, last, source), config, pool, source.pool)
 
 
@@ -37,7 +37,7 @@ def reload(record: Record, moved_to: str | None, remedy: str, with_pool: bool = 
     pool = data if config.unlabelled == config.data else config.unlabelled
     config = dataclasses.replace(config, data=data, unlabelled=pool)
     try:
-        source = migrations.source(config, record.data)
+        source = former_readings.source(config, record.data)
         found = (load if with_pool else _labelled)(config, record.data, source)
     except UserError as error:
         raise UserError(f"{error} That is the run's own data.{remedy}") from None

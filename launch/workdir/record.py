@@ -17,7 +17,8 @@ from launch.data import sources
 from launch.data.examples import Description
 from launch.runtime import devices
 from launch.runtime.console import UserError
-from launch.workdir import migrations
+from launch.workdir.migrations import readings as former_readings
+from launch.workdir.migrations import settings as former_settings
 
 FORMAT_VERSION = 3
 SOURCES = "data", "unlabelled"
@@ -86,7 +87,9 @@ class Parsed(NamedTuple):
     def settings_for(self, kind: type[RunConfig]) -> dict[str, Any]:
         """Every field of `kind` as the run has it, and any saved setting that `kind` lacks."""
         defaults = {field.name: field.default for field in dataclasses.fields(kind)}
-        return defaults | migrations.saved_settings(kind, self.settings, self.first_format_version)
+        return defaults | former_settings.saved_settings(
+            kind, self.settings, self.first_format_version
+        )
 
     def record(self, chosen: Choice) -> Record:
         began = self.first_format_version, self.first_steps
@@ -134,7 +137,7 @@ def parse(path: Path, saved: Any = None) -> Parsed:
             )
         first_version = saved.get("first_format_version", saved["format_version"])
         data = {"class_names": saved["class_names"]} | saved["data"]
-        description = migrations.described(
+        description = former_readings.described(
             with_tuples(data), saved["format_version"], first_version
         )
         _check(saved, description)

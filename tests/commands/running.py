@@ -17,7 +17,7 @@ import numpy as np
 from launch import export, predictor
 from launch import train as train_command
 from launch.configs import choice
-from launch.data import further, in_memory
+from launch.data import in_memory, preparation
 from launch.training.stepper import Stepper
 
 ROOT = Path(__file__).parents[2]
@@ -104,7 +104,7 @@ def before_each_dispatch(action):
 
 
 def prepare_like(images, like):
-    return further.prepared_like(in_memory.gathered(images), like, "The images")
+    return preparation.prepared_like(in_memory.gathered(images), like.form, "The images")
 
 
 def without_times(figures):

@@ -13,8 +13,8 @@ def test_no_import_runs_backwards():
         return RANKS.get(name, len(RANKS) + (not (LAUNCH / name).is_dir()))
 
     imports = [
-        (path.parent.name, name.split(".")[1])
-        for path in LAUNCH.glob("*/*.py")
+        (path.relative_to(LAUNCH).parts[0], name.split(".")[1])
+        for path in LAUNCH.glob("*/**/*.py")
         for node in ast.walk(ast.parse(path.read_bytes()))
         if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "launch"
         for name in (f"{node.module}.{alias.name}" for alias in node.names)

@@ -17,8 +17,8 @@ from launch import configs, predictor
 from launch.configs import choice
 from launch.runs import run
 from launch.training.model import Model
-from launch.workdir import migrations
 from launch.workdir.folder import Workdir
+from launch.workdir.migrations import settings as former_settings
 from launch.workdir.record import Record
 from tests import tiny
 
@@ -49,7 +49,7 @@ def layouts(description):
     """A digest of the checkpoint's names and shapes, for networks that are too large to keep."""
     digests = {}
     for name, overrides in _SHIPPED_NETWORKS.items():
-        former = migrations.former_defaults(name, overrides, 1)
+        former = former_settings.former_defaults(name, overrides, 1)
         chosen = choice.Choice(name, configs.named(name, **former | overrides))
         state = Model(chosen.config, Record(chosen, description, 1, "cpu").task).template()
         leaves = sorted(

@@ -8,8 +8,9 @@ import pytest
 
 from launch.configs import choice
 from launch.runs import run
-from launch.workdir import migrations, record
+from launch.workdir import record
 from launch.workdir.folder import Workdir
+from launch.workdir.migrations import settings as former_settings
 from tests.format_2 import write
 
 DIGESTS = json.loads(Path(__file__).with_name("digests.json").read_text())
@@ -17,7 +18,7 @@ DIGESTS = json.loads(Path(__file__).with_name("digests.json").read_text())
 
 def test_each_name_gets_its_released_settings_back():
     found = {
-        name: record.digest(choice.choose(name, **migrations.former_defaults(name, {}, 2)))
+        name: record.digest(choice.choose(name, **former_settings.former_defaults(name, {}, 2)))
         for name in DIGESTS
     }
     assert found == DIGESTS
@@ -25,7 +26,7 @@ def test_each_name_gets_its_released_settings_back():
 
 def test_defaults_that_follow_other_settings_come_back_too():
     def former(name, **given):
-        return choice.choose(name, **migrations.former_defaults(name, given, 2) | given)
+        return choice.choose(name, **former_settings.former_defaults(name, given, 2) | given)
 
     digests = [record.digest(former(f"{x}_tick_grid", depth=2)) for x in ("mnist", "cifar10")]
     assert digests == ["e13a3655", "be789458"]

@@ -11,7 +11,7 @@ import pytest
 
 from bda_jax import Batch
 from launch import configs
-from launch.workdir import migrations
+from launch.workdir.migrations import settings as former_settings
 from tests import tiny
 
 RELEASE = json.loads(Path(__file__).with_name("0.1.0.json").read_text())
@@ -32,7 +32,7 @@ RUNS = {
 
 
 def _as_released(name, overrides):
-    return configs.named(name, **migrations.former_defaults(name, overrides, 1) | overrides)
+    return configs.named(name, **former_settings.former_defaults(name, overrides, 1) | overrides)
 
 
 def settings(name, **overrides):

@@ -1,0 +1,104 @@
+"""Closed-form fits and references, as earlier releases saved them."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from bda_jax import heads
+from bda_jax.gp import ExactGP, ExactPosterior, SparsePosterior
+from bda_jax.gp.features import Features
+from bda_jax.gp.link import ClassLink
+from bda_jax.heads import pool, probe, sparse, tokens
+from bda_jax.kernels import TokenKernel
+from launch.configs import Task
+from launch.workdir.reference import Fitted, HeldOutImages, Reference
+
+
+def reference(saved: Any) -> Reference:
+    """Format 2 kept the held-out images' -log p alone, and the feature GP's training set."""
+    if isinstance(saved, Reference):
+        return saved
+    nll, gp = saved["held_out_nll"], None
+    if saved.get("features") is not None:
+        gp = heads.feature_gp(saved["features"], saved["labels"], variance_floor=0.1)
+    held_out = HeldOutImages(nll, np.zeros(len(nll), bool), None, None, np.arange(len(nll)))
+    known = saved.get("novelty_threshold"), saved["logit_scale"], held_out, saved["digests"]
+    return Reference(*known, feature_gp=gp)
+
+
+def fitted(arrays: Mapping[str, Any], config: Any, task: Task) -> Fitted:
+    """Format 2 saved a closed-form fit as the `params` of a training state, by their paths."""
+    saved = {name.removeprefix("classifier-params-"): value for name, value in arrays.items()}
+
+    def built(kind: Any, prefix: str, **others: Any) -> Any:
+        own = {
+            name: saved.get(f"{prefix}-{name}")
+            for name in (field.name for field in dataclasses.fields(kind))
+        }
+        vars(tree := object.__new__(kind)).update(own | others)
+        return tree
+
+    def listed(prefix: str) -> list[np.ndarray]:
+        count = sum(name.startswith(f"{prefix}-") for name in saved)
+        return [saved[f"{prefix}-{at}"] for at in range(count)]
+
+    link, num_classes = (
+        built(ClassLink, "link", factors=1.0, offsets=0.0, floor=0.0),
+        task.num_classes,
+    )
+    rows = np.arange(task.num_train)
+    fit: heads.Fit
+    if "penalty" in saved:
+        linear, none = probe.Linear(saved["weights"], saved["bias"]), np.zeros(num_classes, "f4")
+        held_out = heads.HeldOut(rows, saved["held_out"], None)
+        fit = probe.ProbeFit(linear, ClassLink(0.0, 1.0, none), held_out, None, saved["penalty"])
+    elif "posterior-alpha" in saved:
+        kernel = built(TokenKernel, "posterior-prior-kernel")
+        prior = built(ExactGP, "posterior-prior", kernel=kernel, num_classes=num_classes)
+        posterior = exact = built(ExactPosterior, "posterior", prior=prior)
+        if "self_trained-alpha" in saved:
+            landmarks = saved["self_trained-inputs"][task.num_train :]
+            posterior = pool.SelfTrained(exact, landmarks, saved["self_trained-alpha"])
+        mean, variance = listed("held_out")
+        held_out = heads.HeldOut(rows, np.asarray(link(mean, variance)), variance[:, 0])
+        complexity = num_classes * np.log(exact.factor.diagonal() * (2 * np.pi) ** 0.5).sum()
+        evidence = -np.sum(exact.targets * exact.alpha) / 2 - complexity
+        fit = tokens.TokenFit(posterior, link, held_out, evidence)
+    else:
+        at = "posterior-features"
+        kind: type[sparse.SparseFit] = tokens.SparseTokenFit
+        if f"{at}-kernel-centre" in saved:
+            kernel = built(TokenKernel, f"{at}-kernel")
+            features = built(
+                Features, at, layers=[], kernel=kernel, inverses=listed(f"{at}-inverses")
+            )
+        else:
+            images, labels = np.zeros((16, *task.image_shape), "f4"), np.zeros(16, "i4")
+            shapes = jax.eval_shape(
+                lambda *x: config.make_model(task, *x)._features(), images, labels
+            )
+            features, kind = (
+                jax.tree.map_with_path(
+                    lambda path, _: saved[
+                        f"{at}-{jax.tree_util.keystr(path, simple=True, separator='-')}"
+                    ],
+                    shapes,
+                ),
+                sparse.SparseFit,
+            )
+        parts = {"features": features, "factor": listed("posterior-factor")}
+        posterior = built(SparsePosterior, "posterior", **parts, num_classes=num_classes)
+        search = sparse.RidgeSearch(
+            *(saved[f"search-{name}"] for name in sparse.RidgeSearch._fields)
+        )
+        held_out = heads.HeldOut(rows[:0], np.zeros((0, num_classes), "f4"), np.zeros(0, "f4"))
+        fit = kind(posterior, link, held_out, posterior.log_evidence, search)
+    return Fitted(upgraded(fit), float(saved["train_seconds"]), float(saved["wall_seconds"]))
+
+
+def upgraded(fit: heads.Fit) -> heads.Fit:
+    """Return a fit that any release saved or pickled in today's form."""
+    return fit
