@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from launch.inference.anomalies import located
 
 from bda_jax import heads, metrics
 from bda_jax.heads import support
@@ -23,7 +24,6 @@ from launch.configs.choice import Choice
 from launch.data import sources, splits
 from launch.data.examples import Examples
 from launch.features.encoders import encoder_of
-from launch.inference.anomalies import located
 from launch.runtime import devices
 from launch.workdir.record import Record
 

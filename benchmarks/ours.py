@@ -21,7 +21,7 @@ from launch.features.encoders import PixelEncoder
 from launch.fitting import fit as fitting
 from launch.inference.predictor import Predictor
 from launch.runtime import devices
-from launch.training.model import Model
+from launch.training.compiled import Compiled
 from launch.workdir.record import Record
 
 
@@ -29,9 +29,9 @@ def _peak_bytes() -> int | None:
     return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
 
 
-def _model(config: configs.Config) -> tuple[Model, Dataset]:
+def _model(config: configs.Config) -> tuple[Compiled, Dataset]:
     data = splits.load(config)
-    return Model(config, Record.new(Choice("", config), data.description).task), data
+    return Compiled(config, Record.new(Choice("", config), data.description).task), data
 
 
 def step(name: str, whole_tensors: bool = False, **settings: Any) -> Work:

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 
 from absl import flags
 
+from launch.data.table_writing import write_table
 from launch.inference.audit import DEFAULT_FOLDS
-from launch.inference.predictor import Predictor
-from launch.report.predictions import write_table
+from launch.runs import kinds
 from launch.runtime import command
 from launch.runtime.console import notice
 from launch.workdir import folder
@@ -29,7 +29,7 @@ def main(arguments: Sequence[str]) -> None:
     command.parse(values, arguments, __doc__)
     output.require_free(workdir(), moved.value)
 
-    found = Predictor.load(workdir()).audit(moved.value, folds.value)
+    found = kinds.load(workdir()).audit(moved.value, folds.value)
     with output.opened() as file:
         write_table(file, found._asdict())
     notice(

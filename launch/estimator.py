@@ -5,7 +5,7 @@ import numbers
 import signal
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -16,21 +16,22 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d
 from launch.configs import RunConfig
 from launch.data import in_memory
 from launch.data.arrays import Raw, Source
-from launch.inference import anomalies, audit
+from launch.inference import audit
 from launch.inference.audit import DEFAULT_FOLDS, Audit
+from launch.inference.detector import Detector
 from launch.inference.predictor import Predictor
+from launch.inference.trained import Trained
 from launch.inference.uncertainty import DEFAULT_COVERAGE, Uncertainty
-from launch.runs import run
+from launch.runs import kinds, run
 from launch.runtime.console import UserError
 from launch.runtime.storage import replacing
-from launch.workdir import own_data
 from launch.workdir.folder import Workdir
-from launch.workdir.migrations import pickles as former_pickles
+from launch.workdir.migrations import pickles
 from launch.workdir.record import Record
 
 __all__ = ["AnomalyDetector", "ImageClassifier", "UserError"]
 
-former_pickles.allow_former_pickles()
+pickles.allow_former_pickles()
 
 
 class _InvalidInput(UserError, ValueError):
@@ -50,6 +51,8 @@ def _as_a_library() -> Iterator[None]:
 
 
 class _Estimator(BaseEstimator):
+    _kind: ClassVar[type[Trained]]
+
     def __init__(
         self,
         config: str | Path = "pretrained_tick",
@@ -61,22 +64,29 @@ class _Estimator(BaseEstimator):
         self.workdir = workdir
 
     def _require_kind(self, config: RunConfig) -> None:
-        if config.needs_classes != isinstance(self, ClassifierMixin):
-            other = "ImageClassifier" if config.needs_classes else "AnomalyDetector"
-            raise UserError(f"That config is for launch.estimator.{other}.")
+        trained = kinds.kind_of(config).trained
+        if trained is not self._kind:
+            raise UserError(f"That config is for launch.estimator.{trained.estimator_name}.")
 
     def _learn(self, source: Source, pool: Any) -> None:
         settings = {"use_all_labels": True, **(self.settings or {}), "data": in_memory.NAME}
-        settings |= {} if pool is None else {"unlabelled": in_memory.NAME}
+        if pool is not None:
+            settings["unlabelled"] = in_memory.NAME
         if self.workdir is None:
             chosen = run.choose(str(self.config), settings)
             self._require_kind(chosen.config)
-            data = own_data.load(chosen.config, None, source, pool)
-            self._predictor = run.learn(Record.new(chosen, data.description), data)[0]
+            data = run.load_data(chosen, None, source, pool)
+            self._predictor, _ = run.learn(Record.new(chosen, data.description), data)
         else:
             chosen, path = run.resolve(str(self.config), settings, str(self.workdir))
             self._require_kind(chosen.config)
-            self._predictor = run.train(chosen, Workdir(path), source, pool)[0]
+            self._predictor, _ = run.train(chosen, Workdir(path), source, pool)
+
+    def _write_own(self, folder: Workdir) -> None:
+        """Write what the estimator knows and the model does not."""
+
+    def _read_own(self, folder: Workdir) -> None:
+        """Read what `_write_own` wrote."""
 
     @_as_a_library()
     def maps(self, X: Any) -> Float[np.ndarray, "N h w"]:
@@ -88,8 +98,7 @@ class _Estimator(BaseEstimator):
         predictor, folder = self._fitted, Workdir(path)
         if folder.path.exists() and any(folder.path.iterdir()):
             raise UserError(f"{folder.path} is not empty. Save to a new folder.")
-        if isinstance(self, ImageClassifier):
-            _write_classes(folder, self.classes_)
+        self._write_own(folder)
         predictor.save(folder)
 
     @classmethod
@@ -99,21 +108,27 @@ class _Estimator(BaseEstimator):
         Args:
             trust_code: Run the workdir's config.py even if no run of yours wrote it.
         """
-        predictor = Predictor.load(folder := Workdir(path, trust_code))
+        predictor = kinds.load(folder := Workdir(path, trust_code))
         chosen = predictor.record.choice
         settings = {name: value for name, value in vars(chosen.config).items() if name != "data"}
         settings = {name: value for name, value in settings.items() if value != in_memory.NAME}
         model = cls(chosen.file or chosen.name, settings)
         model._require_kind(chosen.config)
         model._predictor = predictor
-        if isinstance(model, ImageClassifier):
-            model.classes_ = _read_classes(folder, predictor.class_names)
+        model._read_own(folder)
         return model
 
     @property
-    def _fitted(self) -> Predictor:
+    def _fitted(self) -> Trained:
         check_is_fitted(self)
         return self._predictor
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if former := pickles.unpickled(state):
+            kind = kinds.kind_of(former.record.choice.config)
+            model = kind.model(former.record, former.learned)  # type: ignore[call-arg]
+            state["_predictor"] = kind.trained(model, former.reference)
+        super().__setstate__(state)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_predictor")
@@ -137,6 +152,8 @@ class ImageClassifier(ClassifierMixin, _Estimator):
         classes_: The labels, in the order of `predict_proba`'s columns.
     """
 
+    _kind = Predictor
+
     @_as_a_library()
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
         """Fit to the images `X` and their labels `y`, of any type that can be sorted.
@@ -144,11 +161,11 @@ class ImageClassifier(ClassifierMixin, _Estimator):
         The number -1 marks an unlabelled image, unless it is one of only two labels. `groups` has
         each image's patient or object, whose images are held out together.
         """
-        classes, source, pool, _ = _source(X, y, groups)
-        self._learn(source, pool)
+        given = _given(X, y, groups)
+        self._learn(given.source, given.pool)
+        self.classes_ = given.classes
         if self.workdir is not None:
-            _write_classes(Workdir(self.workdir), classes)
-        self.classes_ = classes
+            self._write_own(Workdir(self.workdir))
         return self
 
     @_as_a_library()
@@ -181,26 +198,29 @@ class ImageClassifier(ClassifierMixin, _Estimator):
     def audit(self, X: Any, y: Any, folds: int = DEFAULT_FOLDS, groups: Any = None) -> Audit:
         """What `launch.audit` writes, for the images, labels and groups that `fit` was given."""
         audit.require_folds(folds)
-        predictor, (_, source, pool, places) = self._fitted, _source(X, y, groups)
-        record = predictor.record
-        data = own_data.load(record.choice.config, record.data, source, pool)
-        if data.description.fingerprint != record.data.fingerprint:
-            raise UserError("An audit needs the images and labels of `fit`, in the same order.")
-        found = audit.audit(record, predictor.scorer, predictor.fit, predictor.grouped(data), folds)
+        predictor, given = self._fitted, _given(X, y, groups)
+        remedy = " An audit needs the images and labels of `fit`, in the same order."
+        data = predictor.own_data(remedy, given=(given.source, given.pool))
+        found = audit.audit(predictor.model, data, folds)
         of_name = dict(zip(predictor.class_names, self.classes_, strict=True))
-        label, suggested = (
-            np.array([*map(of_name.get, x)], self.classes_.dtype) for x in found[1:3]
-        )
-        return Audit(places[found.id.astype(int)], label, suggested, found.suspicion)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_record" in state:
-            state["_predictor"] = Predictor(*former_pickles.unpickled(state))
-        super().__setstate__(state)
+        def as_given(names: np.ndarray) -> np.ndarray:
+            return np.array([of_name[name] for name in names], self.classes_.dtype)
+
+        places = given.places[found.id.astype(int)]
+        return Audit(places, as_given(found.label), as_given(found.suggested), found.suspicion)
+
+    def _write_own(self, folder: Workdir) -> None:
+        _write_classes(folder, self.classes_)
+
+    def _read_own(self, folder: Workdir) -> None:
+        self.classes_ = _read_classes(folder, self._predictor.class_names)
 
 
 class AnomalyDetector(OutlierMixin, _Estimator):
     """Learns from normal images alone. Its arguments are those of `ImageClassifier`."""
+
+    _kind = Detector
 
     def __init__(
         self,
@@ -213,7 +233,7 @@ class AnomalyDetector(OutlierMixin, _Estimator):
     @_as_a_library()
     def fit(self, X: Any, y: Any = None, groups: Any = None) -> Self:
         """Every image of `X` is taken as normal, and `y` is ignored."""
-        self._learn(_source(X, None, groups, is_normal=True)[1], None)
+        self._learn(_given(X, None, groups, is_normal=True).source, None)
         return self
 
     @_as_a_library()
@@ -225,9 +245,10 @@ class AnomalyDetector(OutlierMixin, _Estimator):
     @_as_a_library()
     def offset_(self) -> float:
         """Minus the threshold of `false_alarm_rate`."""
-        if (threshold := self._fitted.reference.novelty_threshold) is None:
-            raise UserError(anomalies.too_few(self._fitted))
-        return -threshold
+        detector = cast(Detector, self._fitted)
+        if detector.threshold is None:
+            raise UserError(detector.too_few())
+        return -detector.threshold
 
     def decision_function(self, X: Any) -> Float[np.ndarray, " N"]:
         """Negative for an anomaly."""
@@ -242,10 +263,16 @@ def _is_missing(value: Any) -> bool:
     return value is None or str(value == value) != "True"  # pandas.NA is neither, even to itself.
 
 
-def _source(
-    X: Any, y: Any, groups: Any, is_normal: bool = False
-) -> tuple[np.ndarray, Source, Any, np.ndarray]:
-    """The classes, the labelled images, any unlabelled ones, and the former's places in `X`."""
+class _Given(NamedTuple):
+    """The labelled images, any unlabelled ones, and the former's places in `X`."""
+
+    classes: np.ndarray
+    source: Source
+    pool: Any
+    places: np.ndarray
+
+
+def _given(X: Any, y: Any, groups: Any, is_normal: bool = False) -> _Given:
     images = in_memory.gathered(X)
     y = np.full(len(images), "normal") if is_normal else y
     given = column_or_1d(np.asarray(y, object), warn=True)
@@ -275,7 +302,7 @@ def _source(
         groups = np.array(["" if _is_missing(x) else str(x) for x in groups])[places]
     raw = Raw(in_memory.taken(images, places), indices, "The training set", groups)  # type: ignore[arg-type]
     pool = in_memory.taken(images, np.flatnonzero(is_pool)) if is_pool.any() else None
-    return classes, Source({"train": raw}, tuple(map(str, classes))), pool, places
+    return _Given(classes, Source({"train": raw}, tuple(map(str, classes))), pool, places)
 
 
 def _write_classes(folder: Workdir, classes: np.ndarray) -> None:

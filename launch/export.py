@@ -7,6 +7,7 @@ and the way to prepare an image. Any other name writes a `jax.export` file, whic
 probabilities, with that metadata beside it in NAME.json. A model of anomalies gives only novelty.
 """
 
+import copy
 import dataclasses
 import importlib.util
 import json
@@ -18,7 +19,8 @@ import numpy as np
 from absl import flags
 
 from launch.data import extras
-from launch.inference.predictor import Predictor
+from launch.inference.trained import Trained
+from launch.runs import kinds
 from launch.runtime import command
 from launch.runtime.console import UserError, notice
 from launch.shipping import metadata
@@ -32,33 +34,27 @@ _OTHER_FORMATS = (
 )
 
 
-def _as_onnx(predictor: Predictor, about: dict[str, Any]) -> bytes:
+def _as_onnx(trained: Trained, about: dict[str, Any]) -> bytes:
     from launch.shipping import onnx_file
 
-    if predictor.record.task.dtype != np.float32:
+    if trained.record.task.dtype != np.float32:
         notice("The model is bfloat16 and the file float32, so their results differ a little.")
-        chosen = predictor.record.choice
+        chosen = trained.record.choice
         chosen = chosen._replace(config=dataclasses.replace(chosen.config, precision="float32"))
-        predictor = dataclasses.replace(predictor, record=predictor.record._replace(choice=chosen))
-    scorer, reference = predictor.scorer, predictor.reference
-
-    def outputs(images: Any) -> dict[str, Any]:
-        judged = scorer.traced(images, reference)
-        probs = None if predictor.finds_anomalies else jax.numpy.exp(judged.log_probs)
-        found = {"probabilities": probs, "novelty": judged.novelty}
-        return {name: x for name, x in found.items() if x is not None}
-
-    return onnx_file.serialised(outputs, predictor.image_shape, about)
+        model = copy.copy(trained.model)  # Without what is compiled.
+        model.record = trained.record._replace(choice=chosen)
+        trained = dataclasses.replace(trained, model=model)
+    return onnx_file.serialised(trained.exported, trained.image_shape, about)
 
 
-def _as_jax(predictor: Predictor, platforms: list[str] | None) -> bytearray:
+def _as_jax(trained: Trained, platforms: list[str] | None) -> bytearray:
     (batch,) = jax.export.symbolic_shape("batch")
-    images = jax.ShapeDtypeStruct((batch, *predictor.image_shape), np.uint8)
+    images = jax.ShapeDtypeStruct((batch, *trained.image_shape), np.uint8)
     # Each operation would otherwise carry the paths of the source files that made it.
     frames = jax.config.values[option := "jax_traceback_in_locations_limit"]
     jax.config.update(option, 0)
     try:
-        exported = jax.export.export(jax.jit(predictor), platforms=platforms)(images)
+        exported = jax.export.export(jax.jit(trained), platforms=platforms)(images)
     finally:
         jax.config.update(option, frames)
     require_small(len(exported.mlir_module_serialized))
@@ -89,15 +85,15 @@ def main(arguments: Sequence[str]) -> None:
     for each in outputs:
         each.require_free(workdir())
 
-    predictor = Predictor.load(workdir())
-    about = metadata.describe(predictor)
-    model = _as_onnx(predictor, about) if is_onnx else _as_jax(predictor, platforms.value)
+    trained = kinds.load(workdir())
+    about = metadata.describe(trained)
+    model = _as_onnx(trained, about) if is_onnx else _as_jax(trained, platforms.value)
     for each, contents in zip(outputs, [model, json.dumps(about, indent=2).encode()], strict=False):
         with each.opened() as file:
             file.write(contents)
     notice(
         f"Wrote {' and '.join(str(each.path) for each in outputs)}. The model takes uint8 images "
-        f"[N, {', '.join(map(str, predictor.image_shape))}]."
+        f"[N, {', '.join(map(str, trained.image_shape))}]."
     )
 
 

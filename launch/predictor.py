@@ -1,21 +1,33 @@
-"""A trained run as a function from images to class probabilities."""
+"""A trained run as a function of images."""
 
 from pathlib import Path
 
 from launch.inference.audit import Audit
-from launch.inference.explanations import Explanation
+from launch.inference.detector import Detector
 from launch.inference.predictor import Predictor
+from launch.inference.trained import Trained
 from launch.inference.uncertainty import Uncertainty
+from launch.models.base import Explanation
+from launch.runs import kinds
 from launch.runtime.console import UserError
 from launch.workdir.folder import Workdir
 
-__all__ = ["Audit", "Explanation", "Predictor", "Uncertainty", "UserError", "load"]
+__all__ = [
+    "Audit",
+    "Detector",
+    "Explanation",
+    "Predictor",
+    "Trained",
+    "Uncertainty",
+    "UserError",
+    "load",
+]
 
 
-def load(workdir: str | Path, trust_code: bool = False) -> Predictor:
-    """A workdir's classifier. It needs no data.
+def load(workdir: str | Path, trust_code: bool = False) -> Trained:
+    """Open a workdir's `Predictor`, or its `Detector` of anomalies. It needs no data.
 
     Args:
         trust_code: Run the workdir's config.py even if no run of yours wrote it.
     """
-    return Predictor.load(Workdir(workdir, trust_code))
+    return kinds.load(Workdir(workdir, trust_code))

@@ -14,11 +14,11 @@ from absl import flags
 
 from launch.data.arrays import Split
 from launch.inference import sample_quality
-from launch.inference.predictor import Predictor
+from launch.runs import kinds
 from launch.runtime import command
 from launch.runtime.console import UserError, notice
 from launch.training.sample_watch import one_of_each
-from launch.workdir import folder
+from launch.workdir import folder, outputs
 from launch.workdir.grids import write_grid
 from launch.workdir.outputs import Output
 
@@ -32,25 +32,27 @@ def main(arguments: Sequence[str]) -> None:
     backbone = flags.DEFINE_string("backbone", None, "Such as facebook/dinov2-small.", values)
     command.parse(values, arguments, __doc__)
     output.require_free(workdir())
+    if output.path.suffix.lower() == ".png":
+        outputs.require_outside_data(output.path, "--output", workdir())
 
-    predictor = Predictor.load(workdir())
-    if predictor.fit or not predictor.model.algorithm.sample:
+    trained = kinds.load(workdir())
+    if (sampler := trained.model.sampler) is None:
         raise UserError("This run has no generator. Samples come from gmcem and acgan runs.")
-    labels = np.arange(count.value, dtype=np.int32) % len(predictor.class_names)
-    if predictor.model.algorithm.sample_needs_images:
-        sources = one_of_each(labels, predictor.own_data().train.split, seed.value)
+    labels = np.arange(count.value, dtype=np.int32) % len(trained.class_names)
+    if sampler.needs_images:
+        sources = one_of_each(labels, trained.own_data().train.split, seed.value)
     else:
-        sources = Split(np.broadcast_to(np.uint8(0), (count.value, *predictor.image_shape)), labels)
-    samples = predictor.model.sampler(seed.value)(predictor.state, sources)
+        sources = Split(np.broadcast_to(np.uint8(0), (count.value, *trained.image_shape)), labels)
+    samples = sampler.draw(seed.value, sources)
     with output.opened() as file:
         if output.path.suffix.lower() == ".png":
             write_grid(samples, file)
         else:
-            names = np.array(predictor.class_names)
+            names = np.array(trained.class_names)
             np.savez(file, x_train=samples.images, y_train=samples.labels, class_names=names)
     notice(f"Wrote {count.value:,} samples to {output.path}.")
     if backbone.value is not None:
-        scores = sample_quality.scores(samples, predictor.own_data(), backbone.value)
+        scores = sample_quality.scores(samples, trained.own_data(), backbone.value)
         print(json.dumps(scores, indent=2))
 
 

@@ -19,10 +19,9 @@ from launch.configs import choice
 from launch.configs.choice import Choice
 from launch.data import arrays, labels, sources
 from launch.data.arrays import Columns
+from launch.data.table_writing import write_table
 from launch.inference import pool, suggestions
-from launch.inference.predictor import Predictor
-from launch.report.predictions import write_table
-from launch.runs import run
+from launch.runs import kinds, run
 from launch.runtime import command
 from launch.runtime.console import UserError, notice
 from launch.workdir import folder
@@ -78,7 +77,7 @@ def main(arguments: Sequence[str]) -> None:
     elif overrides or existing.present:
         raise UserError("A workdir has its own settings and labels. Leave out those, or --workdir.")
     else:
-        predictor = Predictor.load(workdir())
+        predictor = kinds.load(workdir())
         every, images = predictor.read(source.value)
         ids = [every[row] for row in predictor.suggest(images, count.value)]
     with output.opened() as file:

@@ -16,7 +16,6 @@ from absl import flags
 from launch.configs import choice, presets
 from launch.configs.choice import Choice
 from launch.data import in_memory
-from launch.inference import results
 from launch.runs import run
 from launch.runtime import cluster, command, devices, hosts
 from launch.runtime.console import UserError, notice
@@ -51,6 +50,9 @@ def main(arguments: Sequence[str]) -> None:
     name = flags.DEFINE_string("config", None, "A config's name, or your own .py file.", values)
     folder = flags.DEFINE_string("workdir", None, "By default runs/NAME-HASH.", values)
     trust = flags.DEFINE_bool("trust_code", False, "Run the config.py of someone else's.", values)
+    overwrite = flags.DEFINE_bool(
+        "overwrite", False, "Fit again even if most of the last fit's images are gone.", values
+    )
     cluster.define_flags(values)
     try:
         values(["", *arguments], known_only=True)
@@ -79,10 +81,10 @@ def main(arguments: Sequence[str]) -> None:
             + presets.listing()
         )
     _warn_if_slow(chosen)
-    _, result = run.train(chosen, workdir)
+    trained, result = run.train(chosen, workdir, overwrite=overwrite.value)
     if devices.is_writer():
         print(json.dumps(result, indent=2))
-    notice(results.summary(result))
+    notice(trained.summary(result))
 
 
 if __name__ == "__main__":

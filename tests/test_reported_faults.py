@@ -8,7 +8,7 @@ import pytest
 from bda_jax import TrainState, metrics
 from bda_jax._core import losses
 from launch import configs
-from launch.training.model import Model
+from launch.training.compiled import Compiled
 from tests import tiny
 
 KEY = jax.random.key(0)
@@ -68,7 +68,7 @@ def test_the_last_two_of_ten_images_count_with_batches_of_four():
     task = configs.Task(
         image_shape=tiny.SHAPE, class_counts=(1, 1), schedule_steps=1, dtype="f4", axis_name=None
     )
-    model = Model(Guesser(batch_size=1), task)  # It scores four batches' worth at a time.
+    model = Compiled(Guesser(batch_size=1), task)  # It scores four batches' worth at a time.
     log_probs = model.log_probs(TrainState(0, None), np.zeros((10, *tiny.SHAPE), np.uint8))
     scores = metrics.classification_scores(log_probs, np.int32([0] * 8 + [1] * 2))
     assert scores["error"] == 0.2

@@ -50,6 +50,11 @@ class Config(RunConfig):
     calibrate: bool = setting(False, "Fit a temperature on the validation images after training.")
     eval_every: int = setting(500, "Steps between validation scores and sample grids.", 1)
 
+    @property
+    def starts_from(self) -> str:
+        """The workdir of a model that initialises this one; empty if there is none."""
+        return ""
+
     def init_size(self, task: Task) -> int:
         """The most training images that the algorithm's `init` is given."""
         return 1000

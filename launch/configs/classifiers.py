@@ -149,6 +149,10 @@ class GPConfig(Config):
     def objective_name(self) -> str:
         return "neg_elbo"
 
+    @property
+    def starts_from(self) -> str:
+        return self.warm_start
+
     def make_patch_kernel(self, variance: Array, lengthscale: Array) -> kernels.Kernel:
         """A layer's kernel on flattened patches, given initial values that suit its input."""
         return kernels.RBF(variance, lengthscale)

@@ -145,6 +145,13 @@ def ids_of(images: Images) -> list[str]:
     return list(images.ids) if isinstance(images, Pictures) else [*map(str, range(len(images)))]
 
 
+def files_of(images: Images) -> Sequence[Path | None]:
+    """Each image's file, or None if it has none."""
+    if isinstance(images, Pictures) and images.files is not None:
+        return images.files
+    return [None] * len(images)
+
+
 def split_called(name: str) -> str | None:
     """The split that a name such as Valid, training_set or TestImages stands for, if any."""
     words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())

@@ -2,14 +2,17 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+import os
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Bool, Int, Shaped, UInt8, UInt64
 
-from launch.data.arrays import DECODER, ImageForm, Split
+from launch.data import arrays
+from launch.data.arrays import DECODER, ImageForm, Images, Raw, Split
+from launch.data.files import as_text
 from launch.data.intensities import PixelRange
 
 Pixels = UInt8[np.ndarray, "N H W C"]
@@ -18,6 +21,11 @@ Pixels = UInt8[np.ndarray, "N H W C"]
 def digests_of(images: Pixels) -> UInt64[np.ndarray, " N"]:
     hashes = (hashlib.blake2b(image.tobytes(), digest_size=8).digest() for image in images)
     return np.frombuffer(b"".join(hashes), "<u8")
+
+
+def column_of(values: Sequence[Any]) -> Shaped[np.ndarray, " N"]:
+    """An array of Python's objects, even if those are tuples."""
+    return np.fromiter(values, object, len(values))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +38,8 @@ class Examples:
         digests: A hash of the prepared pixels.
         groups: Shared by one patient's or object's images, and by near copies, across splits.
         is_random: False for an image that a model chose to have labelled. Those are no fair sample.
+        files: The image's file, or None.
+        masks: The files that mark its defects.
     """
 
     images: Pixels
@@ -38,25 +48,44 @@ class Examples:
     digests: UInt64[np.ndarray, " N"]
     groups: Int[np.ndarray, " N"]
     is_random: Bool[np.ndarray, " N"]
+    files: Shaped[np.ndarray, " N"]
+    masks: Shaped[np.ndarray, " N"]
 
     @classmethod
-    def of(
-        cls,
-        images: Pixels,
-        labels: Int[np.ndarray, " N"] | None = None,
-        ids: Sequence[str] | None = None,
-        is_random: Bool[np.ndarray, " N"] | None = None,
-    ) -> Self:
-        """Each image is a group of its own."""
+    def of(cls, images: Pixels, labels: Int[np.ndarray, " N"] | None = None) -> Self:
+        """Number the images, and make each a group of its own."""
         rows = np.arange(len(images))
         return cls(
-            images,
-            np.full(len(rows), -1, np.int32) if labels is None else labels,
-            np.array(rows.astype(str) if ids is None else ids, object),
-            digests_of(images),
-            rows,
-            rows >= 0 if is_random is None else is_random,
+            images=images,
+            labels=np.full(len(rows), -1, np.int32) if labels is None else labels,
+            ids=column_of([*map(str, rows)]),
+            digests=digests_of(images),
+            groups=rows,
+            is_random=np.ones(len(rows), bool),
+            files=column_of([None] * len(rows)),
+            masks=column_of([()] * len(rows)),
         )
+
+    def named_after(self, originals: Images, root: Path | None) -> Self:
+        """Take the ids and the files of the images that these were prepared from.
+
+        An absolute path becomes a path from `root`, so that no report shows the user's folders.
+        """
+        ids, files = arrays.ids_of(originals), arrays.files_of(originals)
+        for row, file in enumerate(files):
+            if root and file and os.path.isabs(ids[row]):  # noqa: PTH117
+                ids[row] = as_text(Path(os.path.relpath(file, root)).as_posix())
+        return dataclasses.replace(self, ids=column_of(ids), files=column_of(files))
+
+    def described_by(self, raw: Raw, root: Path | None) -> Self:
+        """Take all that a split says of its images, but for their labels and their groups."""
+        examples = self.named_after(raw.images, root)
+        if raw.is_random is not None:
+            examples = dataclasses.replace(examples, is_random=raw.is_random)
+        if raw.masks is not None:
+            masks = column_of([(x,) if x else () for x in raw.masks])
+            examples = dataclasses.replace(examples, masks=masks)
+        return examples
 
     @classmethod
     def joined(cls, parts: Iterable[Self]) -> Self:
@@ -79,7 +108,9 @@ class Description(NamedTuple):
     Attributes:
         class_labels: The classes' labels as the source saved them.
         pixel_range: The black and white of arrays and of files with more than 8 bits.
-        former_reading: The earlier workdir format whose way of reading files the run keeps, or 0.
+        fingerprint: A hash of the splits' pixels and labels.
+        decoder: As in `ImageForm`.
+        listing: The `listing.digest` of the sources, if it is known.
     """
 
     class_names: tuple[str, ...]
@@ -88,29 +119,40 @@ class Description(NamedTuple):
     image_shape: tuple[int, int, int]
     pixel_range: PixelRange
     fingerprint: str
-    former_reading: int = 0
+    decoder: int = DECODER
     num_unlabelled: int = 0
     unlabelled_fingerprint: str = ""
-    is_split_by_group: bool = True
+    listing: str = ""
 
     @property
     def form(self) -> ImageForm:
-        return ImageForm(self.image_shape, self.pixel_range, self.former_reading or DECODER)
+        return ImageForm(self.image_shape, self.pixel_range, self.decoder)
 
 
 class Dataset(NamedTuple):
-    """`masks` are the files that mark defects, by the id of their image."""
+    """`source_digests` are those of all the source's labelled images, used or not."""
 
     train: Examples
     val: Examples
     test: Examples
     description: Description
     pool: Examples | None = None
-    masks: Mapping[str, Path] = {}
+    source_digests: UInt64[np.ndarray, " M"] = np.zeros(0, np.uint64)
+
+    @property
+    def parts(self) -> list[Examples]:
+        return [self.train, self.val, self.test]
+
+    def with_parts(self, parts: Sequence[Examples]) -> Self:
+        train, val, test = parts
+        return self._replace(train=train, val=val, test=test)
 
     def column(self, name: str) -> np.ndarray:
         """That field of the training, validation and test images, in turn."""
-        return np.concatenate([getattr(part, name) for part in self[:3]])
+        return np.concatenate([getattr(part, name) for part in self.parts])
+
+    def has_pool_of(self, other: Description) -> bool:
+        return self.description.unlabelled_fingerprint == other.unlabelled_fingerprint
 
     def is_seen(self, examples: Examples) -> Bool[np.ndarray, " N"]:
         """Whether each shares its group with a training image."""

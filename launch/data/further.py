@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from launch.configs import Config, RunConfig
-from launch.data import arrays, decoding, grouping, labels, sources
+from launch.configs import RunConfig
+from launch.data import arrays, decoding, grouping, in_memory, labels, sources
 from launch.data.arrays import GUESSED, Columns, Images
 from launch.data.examples import Dataset, Description, Examples, Pixels
 from launch.data.preparation import prepared_like
@@ -36,7 +36,7 @@ def labelled(
     raw = source.splits[split_name]
     numbers = labels.numbered_like(raw, source.class_names, like.class_names, like.class_labels)
     images = prepared_like(raw.images, like.form, raw.where)
-    examples = Examples.of(images, numbers, arrays.ids_of(raw.images), raw.is_random)
+    examples = Examples.of(images, numbers).described_by(raw, sources.root_of(source_name))
     return grouping.of_source([examples], [raw.groups])[0]
 
 
@@ -58,8 +58,7 @@ def with_pool(
         notice(f"Not using the {len(of_source):,} unlabelled images of {config.data}. {error}")  # type: ignore[arg-type]
         return data
     if config.unlabelled and given is None:
-        columns, as_released = Columns(config.file_column), not data.description.is_split_by_group
-        given = sources.read_unlabelled(config.unlabelled, "train", columns, as_released)
+        given = sources.read_unlabelled(config.unlabelled, "train", Columns(config.file_column))
     given = of_source if given is None else given
     where = "The unlabelled images"
     try:
@@ -71,15 +70,12 @@ def with_pool(
         notice("\n".join(["Passing over unlabelled images:", *faults.values()]))
         given = arrays.take(given, [row for row in range(len(given)) if row not in faults])
         offered = Examples.of(prepared_like(given, data.description.form, where))
+    if (source := config.unlabelled or config.data) != in_memory.NAME:
+        offered = offered.named_after(given, sources.root_of(source))
     known = data.column("digests")
     pool = offered.take(~np.isin(offered.digests, known))
     own = f" {len(offered) - len(pool):,} are in the run's own splits." * (len(pool) < len(offered))
     notice(f"{len(pool):,} unlabelled images, of the {len(offered):,} given.{own}")
-    if len(pool) == 0 and isinstance(config, Config) and config.unlabelled:
-        raise UserError(
-            f"Every image of config.unlabelled ({config.unlabelled}) is one of the run's training, "
-            "validation or test images. Give other images, or label fewer with config.train_size."
-        )
     description = data.description._replace(
         num_unlabelled=len(pool),
         unlabelled_fingerprint=hashlib.sha256(pool.images.data).hexdigest(),

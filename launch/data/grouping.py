@@ -18,7 +18,7 @@ def _naming(names: Sequence[str]) -> str:
     return ", ".join(names[:_MOST_NAMED]) + more
 
 
-def _regrouped(parts: Sequence[Examples], groups: Int[np.ndarray, " N"]) -> list[Examples]:
+def regrouped(parts: Sequence[Examples], groups: Int[np.ndarray, " N"]) -> list[Examples]:
     ends = np.cumsum([len(part) for part in parts])
     return [
         dataclasses.replace(part, groups=own)
@@ -28,7 +28,7 @@ def _regrouped(parts: Sequence[Examples], groups: Int[np.ndarray, " N"]) -> list
 
 def joined(parts: Sequence[Examples], found: Int[np.ndarray, " N"]) -> list[Examples]:
     """The parts, with their groups joined by those `found`, which run through all parts."""
-    return _regrouped(parts, copies.joined(np.concatenate([part.groups for part in parts]), found))
+    return regrouped(parts, copies.joined(np.concatenate([part.groups for part in parts]), found))
 
 
 def with_copies(parts: Sequence[Examples], found: Int[np.ndarray, " N"]) -> list[Examples]:
@@ -48,13 +48,21 @@ def with_copies(parts: Sequence[Examples], found: Int[np.ndarray, " N"]) -> list
     return joined(parts, found)
 
 
+def by_names(parts: Sequence[Examples], given: Sequence[np.ndarray | None]) -> list[Examples]:
+    """Group a source's splits by the text that it gives for each image."""
+    texts = [np.full(len(p), "") if t is None else t for p, t in zip(parts, given, strict=True)]
+    names, numbers = np.unique(np.concatenate(texts), return_inverse=True)
+    groups = np.where(names[numbers] == "", len(names) + np.arange(len(numbers)), numbers)
+    return regrouped(parts, groups)
+
+
 def of_source(parts: Sequence[Examples], given: Sequence[np.ndarray | None]) -> list[Examples]:
     """A source's splits, grouped by their pixels and by the text that it gives for each image."""
     texts = [np.full(len(p), "") if t is None else t for p, t in zip(parts, given, strict=True)]
     names, numbers = np.unique(np.concatenate(texts), return_inverse=True)
     groups = np.where(names[numbers] == "", len(names) + np.arange(len(numbers)), numbers)
     near = copies.pixel_copies(np.concatenate([part.images for part in parts]))
-    return with_copies(_regrouped(parts, groups), near)
+    return with_copies(regrouped(parts, groups), near)
 
 
 def announce_seen(data: Dataset) -> None:

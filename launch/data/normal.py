@@ -4,8 +4,8 @@ import numpy as np
 
 from launch.configs import PretrainedAnomalyConfig
 from launch.data import labels, splits
-from launch.data.arrays import Source
-from launch.data.examples import Dataset, Description, Examples
+from launch.data.arrays import ImageForm, Source
+from launch.data.examples import Dataset, Examples
 from launch.runtime.console import UserError
 
 CLASSES = "normal", "anomalous"
@@ -22,7 +22,9 @@ def _normal_class(names: tuple[str, ...], chosen: str, where: str) -> str:
     )
 
 
-def load(config: PretrainedAnomalyConfig, source: Source, like: Description | None) -> Dataset:
+def load(
+    config: PretrainedAnomalyConfig, source: Source, form: ImageForm | None, group: splits.Group
+) -> Dataset:
     """The training split's normal images train, with the label 0. All other images test."""
     where = splits.training_split(source, config).where
     found = {x: labels.find_classes(raw, source.class_names) for x, raw in source.splits.items()}
@@ -34,17 +36,12 @@ def load(config: PretrainedAnomalyConfig, source: Source, like: Description | No
         split: np.isin(x.names, [normal, *also], invert=True).astype(np.int32)[x.of_image]
         for split, x in found.items()
     }
-    parts, like = splits.prepared(source, config, like, (CLASSES, CLASSES), numbers)
+    parts, form = splits.prepared(source, config, form, numbers, group)
     whole = Examples.joined(parts.values())
     trains = np.concatenate([(x.labels == 0) & (split == "train") for split, x in parts.items()])
     train, test = (
         whole.take(splits.subset(whole, np.flatnonzero(rows), getattr(config, size), size))
         for rows, size in ((trains, "train_size"), (~trains, "test_size"))
     )
-    masks = {
-        name: mask
-        for split, raw in source.splits.items()
-        for name, mask in zip(parts[split].ids, raw.masks or (), strict=False)
-        if mask
-    }
-    return splits.dataset(train, test.take(np.arange(0)), test, like)._replace(masks=masks)
+    splits_used = [train, test.take(np.arange(0)), test]
+    return splits.dataset(splits_used, [whole], form, CLASSES, CLASSES)

@@ -1,6 +1,8 @@
 """A run's training, validation and test images. They depend on neither the seed nor the method."""
 
 import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import Int
@@ -8,12 +10,16 @@ from jaxtyping import Int
 from bda_jax._core.groups import stratified_order
 from launch.configs import RunConfig
 from launch.data import arrays, grouping, in_memory, labels, limits, sources
-from launch.data.arrays import Columns, Raw, Source
-from launch.data.examples import Dataset, Description, Examples
+from launch.data.arrays import Columns, ImageForm, Raw, Source
+from launch.data.examples import Dataset, Description, Examples, Pixels
 from launch.data.preparation import Survey, prepared_like
 from launch.runtime.console import UserError, notice
 
 Rows = Int[np.ndarray, " N"]
+Group = Callable[..., list[Examples]]
+"""Groups a source's splits, as `grouping.of_source` does."""
+Divide = Callable[[Any, Source, ImageForm | None, Group], Dataset]
+"""Makes a run's splits of a source, as `load` does."""
 
 _TEST_FRACTION = 0.2
 _MUCH_SMALLER = 3
@@ -28,12 +34,13 @@ def stratified_rows(labels: Int[np.ndarray, " N"], most: int) -> Rows:
     return np.sort(stratified_order(labels, np.arange(len(labels)))[:most])
 
 
-def _hold_out(examples: Examples, groups: Rows, rows: Rows, size: int, name: str) -> list[Rows]:
+def _hold_out(examples: Examples, rows: Rows, size: int, name: str) -> list[Rows]:
     """What remains, with every class, and whole groups of at least `size` rows if they can go."""
     if size == 0:
         return [rows, rows[:0]]
     if size > (spare := len(rows) - len(np.unique(examples.labels[rows]))):
         raise UserError(f"config.{name} is {size}, but only {spare} images can be spared.")
+    groups = examples.groups
     order = rows[stratified_order(examples.labels[rows], groups[rows])]
     needed = order[np.unique(examples.labels[order], return_index=True)[1]]
     is_out = np.isin(groups[rows], np.setdiff1d(groups[order[-size:]], groups[needed]))
@@ -82,52 +89,55 @@ def _notice_shrinking(survey: Survey, shape: tuple[int, int, int], config: RunCo
             )
 
 
+def _in_own_form(source: Source, config: RunConfig) -> tuple[dict[str, Pixels], ImageForm]:
+    """Prepare every split in the form that suits the training split. Cheap checks come first."""
+    surveys = {name: Survey(raw.images, raw.where) for name, raw in source.splits.items()}
+    shape = surveys["train"].shape(config.image_size, config.max_image_size)
+    count = sum(len(raw.images) for raw in source.splits.values())
+    longest = max(limits.LONGEST_SIDE, config.max_image_size)
+    limits.check_prepared(count, shape, config.data, longest)
+    _notice_shrinking(surveys["train"], shape, config)
+    resizings = filter(None, (survey.resizing(shape) for survey in surveys.values()))
+    if not config.image_size and (resizing := next(resizings, None)):
+        notice(f"{resizing} config.image_size and config.max_image_size choose the size.")
+    train, pixel_range = surveys.pop("train").fit(shape)
+    form = ImageForm(train.shape[1:], pixel_range)
+    others = {name: survey.like(form.shape, pixel_range) for name, survey in surveys.items()}
+    return {"train": train} | others, form
+
+
 def prepared(
     source: Source,
     config: RunConfig,
-    like: Description | None,
-    classes: tuple[tuple[str, ...], tuple[str, ...]],
+    form: ImageForm | None,
     numbers: dict[str, Rows],
-) -> tuple[dict[str, Examples], Description]:
-    """Every split, in the form of `like` or of the training split. Cheap checks come first.
-
-    `classes` are the names and the labels as saved, and `numbers` each split's indices into them.
-    """
-    count = sum(map(len, numbers.values()))
+    group: Group,
+) -> tuple[dict[str, Examples], ImageForm]:
+    """Prepare and group every split of a source. `numbers` are each split's class indices."""
+    root = None
     if config.data != in_memory.NAME:
         notice(f"Read from {config.data}:\n{sources.summary(source)}")
-    if like:
-        limits.check_prepared(count, like.image_shape, config.data)
-        like = like._replace(class_names=classes[0], class_labels=classes[1])
-        images = {
-            n: prepared_like(raw.images, like.form, raw.where) for n, raw in source.splits.items()
-        }
+        root = sources.root_of(config.data)
+    if form:
+        limits.check_prepared(sum(map(len, numbers.values())), form.shape, config.data)
+        images = {n: prepared_like(raw.images, form, raw.where) for n, raw in source.splits.items()}
     else:
-        surveys = {name: Survey(raw.images, raw.where) for name, raw in source.splits.items()}
-        shape = surveys["train"].shape(config.image_size, config.max_image_size)
-        limits.check_prepared(
-            count, shape, config.data, max(limits.LONGEST_SIDE, config.max_image_size)
-        )
-        _notice_shrinking(surveys["train"], shape, config)
-        resizings = filter(None, (survey.resizing(shape) for survey in surveys.values()))
-        if not config.image_size and (resizing := next(resizings, None)):
-            notice(f"{resizing} config.image_size and config.max_image_size choose the size.")
-        train, pixel_range = surveys.pop("train").fit(shape)
-        like = Description(*classes, (), train.shape[1:], pixel_range, "")
-        images = {"train": train}
-        images |= {n: survey.like(like.image_shape, pixel_range) for n, survey in surveys.items()}
-    parts = {
-        name: Examples.of(images[name], numbers[name], arrays.ids_of(raw.images), raw.is_random)
+        images, form = _in_own_form(source, config)
+    parts = [
+        Examples.of(images[name], numbers[name]).described_by(raw, root)
         for name, raw in source.splits.items()
-    }
-    given = [raw.groups for raw in source.splits.values()]
-    return dict(zip(parts, grouping.of_source([*parts.values()], given), strict=True)), like
+    ]
+    parts = group(parts, [raw.groups for raw in source.splits.values()])
+    return dict(zip(source.splits, parts, strict=True)), form
 
 
 def load(
-    config: RunConfig, source: Source | None = None, like: Description | None = None
+    config: RunConfig,
+    source: Source | None = None,
+    form: ImageForm | None = None,
+    group: Group = grouping.of_source,
 ) -> Dataset:
-    """The splits of `source`, by default `config.data`, with pixels in the form of `like` if given.
+    """Split `source`, by default `config.data`, with pixels in the given `form` or in their own.
 
     Validation images are set aside before `train_size` are chosen. With `use_all_labels`, only a
     `val_size` or `test_size` that is given takes images from the training split.
@@ -138,10 +148,9 @@ def load(
         name: labels.numbered_like(raw, source.class_names, classes.names, classes.labels)
         for name, raw in source.splits.items()
     }
-    splits, like = prepared(source, config, like, (classes.names, classes.labels), numbers)
-    whole = splits["train"]
+    splits, form = prepared(source, config, form, numbers, group)
+    whole, offered = splits["train"], list(splits.values())
     rows = {name: np.arange(len(split)) for name, split in splits.items()}
-    groups = whole.groups if like.is_split_by_group else rows["train"]
 
     def spare(kept: int = 0) -> int:
         return max(len(rows["train"]) - max(kept, len(classes.names)), 0)
@@ -150,7 +159,7 @@ def load(
         size = max(min(round(_TEST_FRACTION * len(rows["train"])), spare()), 1)
         size = config.test_size if config.use_all_labels else size
         splits["test"] = whole
-        rows["train"], rows["test"] = _hold_out(whole, groups, rows["train"], size, "test_size")
+        rows["train"], rows["test"] = _hold_out(whole, rows["train"], size, "test_size")
         if size := len(rows["test"]):
             notice(f"{config.data} has no test split: {size} training images are held out as one.")
 
@@ -163,23 +172,43 @@ def load(
             if size == 0:
                 notice("Warning: no image is left for validation, so there are no val_ scores.")
         splits["val"] = whole
-        rows["train"], rows["val"] = _hold_out(whole, groups, rows["train"], size, "val_size")
+        rows["train"], rows["val"] = _hold_out(whole, rows["train"], size, "val_size")
 
     rows["train"] = subset(whole, rows["train"], config.train_size, "train_size")
     rows["test"] = subset(splits["test"], rows["test"], config.test_size, "test_size")
-    train, val, test = (splits[name].take(rows[name]) for name in ("train", "val", "test"))
-    if config.data == in_memory.NAME:  # Its labels were numbered by their order.
-        like = like._replace(class_labels=like.class_names)
-    return dataset(train, val, test, like)
+    parts = [splits[name].take(rows[name]) for name in arrays.SPLITS]
+    # Labels in memory were numbered by their order.
+    as_saved = classes.names if config.data == in_memory.NAME else classes.labels
+    return dataset(parts, offered, form, classes.names, as_saved)
 
 
-def dataset(train: Examples, val: Examples, test: Examples, like: Description) -> Dataset:
+def fingerprint(parts: Sequence[Examples]) -> str:
+    """Hash the pixels and the labels of the training, validation and test images."""
     digest = hashlib.sha256()
-    for array in (*train.split, *val.split, *test.split):
-        digest.update(repr(array.shape).encode())
-        digest.update(np.ascontiguousarray(array).reshape(-1).data)
-    counts = tuple(np.bincount(train.labels, minlength=len(like.class_names)).tolist())
-    described = like._replace(class_counts=counts, fingerprint=digest.hexdigest())
-    return Dataset(
-        train, val, test, described._replace(num_unlabelled=0, unlabelled_fingerprint="")
+    for part in parts:
+        for array in part.images, part.labels:
+            digest.update(repr(array.shape).encode())
+            digest.update(np.ascontiguousarray(array).reshape(-1).data)
+    return digest.hexdigest()
+
+
+def dataset(
+    parts: Sequence[Examples],
+    offered: Iterable[Examples],
+    form: ImageForm,
+    class_names: tuple[str, ...],
+    class_labels: tuple[str, ...],
+) -> Dataset:
+    """Describe the training, validation and test images, which were taken from those `offered`."""
+    train, val, test = parts
+    description = Description(
+        class_names=class_names,
+        class_labels=class_labels,
+        class_counts=tuple(np.bincount(train.labels, minlength=len(class_names)).tolist()),
+        image_shape=form.shape,
+        pixel_range=form.pixel_range,
+        fingerprint=fingerprint(parts),
+        decoder=form.decoder,
     )
+    digests = np.concatenate([part.digests for part in offered])
+    return Dataset(train, val, test, description, source_digests=digests)

@@ -91,8 +91,8 @@ def shared_settings(names: Sequence[str], arguments: Sequence[str]) -> list[Sett
 def _result(entry: Entry, offset: int, folder: Path) -> dict[str, Any]:
     chosen, workdir = entry.run_at(offset, folder)
     if workdir.config_file.exists() and isinstance(chosen.config, Config):
-        data = training.load_data(chosen, workdir).description
-        steps, record = chosen.config.steps, workdir.admit(chosen, data)
+        data = training.load_data(chosen, workdir)
+        steps, record = chosen.config.steps, training.admitted(chosen, data, workdir)
         # An extended run began on other schedules, so it is not the run that its row would claim.
         if (first_steps := record.first_steps or record.schedule_steps) != steps:
             raise UserError(

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,15 +17,7 @@ from launch.training.stepper import require_memory
 from launch.workdir import logbook, trees
 from launch.workdir.folder import Workdir
 from launch.workdir.record import Record
-
-
-class Progress(NamedTuple):
-    """sums.npz. The model is kept too, since another machine would round its parts otherwise."""
-
-    fingerprint: str
-    step: int
-    model: Any
-    sums: Any
+from launch.workdir.reference import Progress
 
 
 def _resumed(workdir: Workdir, start: Progress) -> Progress:

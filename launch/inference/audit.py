@@ -1,21 +1,15 @@
 """Which training labels are probably wrong."""
 
-import dataclasses
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
-from bda_jax import metrics
-from bda_jax._core import groups as grouping
-from bda_jax.heads import Fit
+from bda_jax._core.groups import can_be_held_out
 from bda_jax.metrics.uncertainty import label_suspicion
-from launch.configs import GPConfig
 from launch.data.examples import Dataset
-from launch.inference.scoring import Scorer
-from launch.runtime.console import UserError, notice
-from launch.training import run
-from launch.workdir.record import Record
+from launch.models.base import Model
+from launch.runtime.console import UserError
 
 DEFAULT_FOLDS = 5
 
@@ -36,48 +30,21 @@ class Audit(NamedTuple):
     suspicion: Float[np.ndarray, " N"]
 
 
-def _cross_validated(record: Record, data: Dataset, folds: int) -> Float[np.ndarray, "N K"]:
-    """Each training image's log probabilities, from a new run on the other folds."""
-    chosen, train, num_classes = record.choice, data.train, record.task.num_classes
-    if isinstance(chosen.config, GPConfig):  # A warm start has seen every label.
-        chosen = chosen._replace(config=dataclasses.replace(chosen.config, warm_start=""))
-    fold_of = grouping.folds(train.labels, train.groups, folds)
-    log_probs = np.zeros((len(train), num_classes))
-    for fold in range(count := fold_of.max() + 1):
-        notice(f"Training without fold {fold + 1} of {count}, for {chosen.config.steps:,} steps.")
-        kept, left_out = train.take(fold_of != fold), train.take(fold_of == fold)
-        counts = tuple(np.bincount(kept.labels, minlength=num_classes).tolist())
-        part = data._replace(train=kept, description=data.description._replace(class_counts=counts))
-        model, checkpoint = run.in_memory(Record.new(chosen, part.description), part)
-        log_probs[fold_of == fold] = model.log_probs(checkpoint.state, left_out.images)
-    temperature = metrics.fit_temperature(log_probs, train.labels, grouping.shares(train.groups))
-    return metrics.apply_temperature(log_probs, temperature)
-
-
 def require_folds(folds: int) -> None:
     if not isinstance(folds, int | np.integer) or folds < 2:
         raise UserError(f"The number of folds must be a whole number from 2, given {folds!r}.")
 
 
-def audit(record: Record, scorer: Scorer, fit: Fit | None, data: Dataset, folds: int) -> Audit:
-    """By a fit's own held-out predictions, or else by training the model `folds` times."""
-    labels, groups = data.train.labels, data.train.groups
-    if fit:
-        inputs = scorer.encoder.inputs(data.train.images)
-        log_probs = fit.all_held_out(inputs, labels, groups).log_probs
-    else:
-        log_probs = _cross_validated(record, data, folds)
-    is_fair, names = (
-        grouping.can_be_held_out(labels, groups),
-        np.array(record.data.class_names, object),
-    )
+def audit(model: Model, data: Dataset, folds: int) -> Audit:
+    """Rank the training images by the probability of their labels, given the other groups."""
+    labels, names = data.train.labels, np.array(data.description.class_names, object)
+    log_probs = model.cross_validated(data, folds)
+    is_fair = can_be_held_out(labels, data.train.groups)
     suggested = np.where(is_fair, log_probs.argmax(axis=1), labels)
+    suspicion = np.where(is_fair, label_suspicion(log_probs, labels), 0)
     # By the logarithm, which still differs where the suspicion has rounded to 1.
-    order = np.argsort(is_fair * log_probs[np.arange(len(labels)), labels], kind="stable")
-    columns = (
-        data.train.ids,
-        names[labels],
-        names[suggested],
-        is_fair * label_suspicion(log_probs, labels),
+    of_label = np.where(is_fair, log_probs[np.arange(len(labels)), labels], 0)
+    order = np.argsort(of_label, kind="stable")
+    return Audit(
+        data.train.ids[order], names[labels[order]], names[suggested[order]], suspicion[order]
     )
-    return Audit(*(column[order] for column in columns))

@@ -5,19 +5,18 @@ Those are the validation images', and a closed-form fit's own of its training im
 
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Float, Int
 
 from bda_jax import heads, metrics
 from bda_jax._core.groups import can_be_held_out
-from bda_jax.gp.link import USUAL_SCALE, fit_link
-from bda_jax.heads import Fit
+from bda_jax.heads import Fit, HeldOut
 from bda_jax.metrics.scores import outcomes
 from launch.data import splits
 from launch.data.examples import Dataset, Examples
-from launch.features.outputs import Outputs
-from launch.inference.scoring import Scorer, features_of, latent_of, novelty_of
+from launch.inference import scoring
+from launch.inference.scoring import features_of, latent_of, novelty_of
+from launch.models.base import Model
 from launch.workdir.reference import HeldOutImages, Reference
 
 PASSING = 0.95
@@ -34,19 +33,21 @@ class Examined(NamedTuple):
     """
 
     rows: Int[np.ndarray, " N"]
+    labels: Int[np.ndarray, " N"]
     log_probs: Float[np.ndarray, "N K"]
     error: float | None
+
+    @property
+    def doubted(self) -> Int[np.ndarray, " M"]:
+        """The places of those that get another label than theirs, with the most suspect first."""
+        wrong = np.flatnonzero(self.log_probs.argmax(axis=1) != self.labels)
+        return wrong[np.argsort(self.log_probs[wrong, self.labels[wrong]], kind="stable")]
 
 
 class _Part(NamedTuple):
     examples: Examples
     log_probs: Float[np.ndarray, "N K"]
     novelty: Float[np.ndarray, " N"]
-
-
-def _outputs(scorer: Scorer, examples: Examples) -> Outputs:
-    parts = (outputs for _, outputs in scorer.batches(examples.images))
-    return jax.tree.map(lambda *each: np.concatenate(each), *parts)
 
 
 def _feature_gp(features: np.ndarray, train: Examples, num_classes: int) -> tuple[Fit, np.ndarray]:
@@ -63,74 +64,87 @@ def _feature_gp(features: np.ndarray, train: Examples, num_classes: int) -> tupl
     return gp, novelty
 
 
-def _of_fit(scorer: Scorer, fit: Fit, data: Dataset) -> tuple[Reference, Examined, _Part]:
-    inputs, (rows, log_probs, novelty) = scorer.encoder.inputs(data.train.images), fit.held_out()
-    if len(rows) == 0:  # Format 2's sparse fits kept none.
-        rows, log_probs, novelty = fit.all_held_out(inputs, data.train.labels, data.train.groups)
-    train, gp = data.train.take(rows), None
+def _left_out(
+    model: Model, data: Dataset, held_out: HeldOut, reference: Reference
+) -> tuple[Reference, Examined, _Part]:
+    """Examine the training images by the model's own held-out predictions."""
+    rows, log_probs, novelty = held_out
+    train, gp, scale = data.train.take(rows), None, model.logit_scale
     if novelty is None:
-        gp, novelty = _feature_gp(np.asarray(fit.features(inputs[rows])), train, log_probs.shape[1])
-    is_fair = can_be_held_out(data.train.labels, data.train.groups)[rows]
-    reference = Reference(logit_scale=float(np.exp((gp or fit).link.log_scale)), feature_gp=gp)
-    examined, counts = Examined(rows[is_fair], log_probs[is_fair], None), is_fair & train.is_random
-    return reference, examined, _Part(train.take(counts), log_probs[counts], novelty[counts])
-
-
-def _of_steps(scorer: Scorer, data: Dataset) -> tuple[Reference, Examined, _Part]:
-    train = data.train.take(rows := splits.stratified_rows(data.train.labels, _MOST_EXAMINED))
-    outputs = _outputs(scorer, train)
-    log_probs, novelty = (
-        scorer.calibrated(outputs, reference := Reference()),
-        novelty_of(outputs, None),
-    )
-    error = float(np.mean(log_probs.argmax(axis=1) != train.labels))
-    if outputs.latent is None:
-        gp, novelty = _feature_gp(features_of(outputs, train.images), train, log_probs.shape[1])
+        features = features_of(model.joined_outputs(train.images), train.images)
+        gp, novelty = _feature_gp(features, train, log_probs.shape[1])
         scale = float(np.exp(gp.link.log_scale))
+    is_fair = can_be_held_out(data.train.labels, data.train.groups)[rows]
+    counts = is_fair & train.is_random
+    return (
+        reference._replace(logit_scale=scale, feature_gp=gp),
+        Examined(rows[is_fair], train.labels[is_fair], log_probs[is_fair], None),
+        _Part(train.take(counts), log_probs[counts], novelty[counts]),
+    )
+
+
+def _in_sample(
+    model: Model, data: Dataset, reference: Reference
+) -> tuple[Reference, Examined, _Part]:
+    """Examine training images that the model has seen, for want of held-out predictions."""
+    train = data.train.take(rows := splits.stratified_rows(data.train.labels, _MOST_EXAMINED))
+    outputs = model.joined_outputs(train.images)
+    log_probs = scoring.calibrated(outputs, Reference(temperature=reference.temperature))
+    novelty = novelty_of(outputs, None)
+    error = float(np.mean(log_probs.argmax(axis=1) != train.labels))
+    if novelty is None:
+        gp, novelty = _feature_gp(features_of(outputs, train.images), train, log_probs.shape[1])
+        reference = reference._replace(logit_scale=float(np.exp(gp.link.log_scale)), feature_gp=gp)
         # A network repeats its training labels, right or wrong, so the GP is asked instead.
-        reference, log_probs = Reference(None, scale, feature_gp=gp), gp.held_out().log_probs
-    return reference, Examined(rows, log_probs, error), _Part(train, log_probs, novelty)
+        log_probs = gp.held_out().log_probs
+    return (
+        reference,
+        Examined(rows, train.labels, log_probs, error),
+        _Part(train, log_probs, novelty),
+    )
+
+
+def _novelty_threshold(parts: list[_Part]) -> float | None:
+    novelty = np.concatenate([part.novelty for part in parts])
+    groups = np.concatenate([part.examples.groups for part in parts])
+    if not (is_known := np.isfinite(novelty)).any():
+        return None
+    quantile = metrics.conformal_quantile(novelty[is_known], PASSING, groups[is_known])
+    # Too few images for that quantile pass a little less at their largest score.
+    return min(quantile, float(np.nanmax(novelty)))
+
+
+def _held_out_images(parts: list[_Part], novelty_threshold: float | None) -> HeldOutImages:
+    labels = np.concatenate([part.examples.labels for part in parts])
+    groups = np.concatenate([part.examples.groups for part in parts])
+    novelty = np.concatenate([part.novelty for part in parts])
+    seen = outcomes(np.concatenate([part.log_probs for part in parts]), labels)
+    confidence = np.where(novelty > (novelty_threshold or np.inf), 0, seen.confidence)
+    return HeldOutImages(seen.nll, seen.correct, confidence, labels, groups)
 
 
 def calibrated(
-    scorer: Scorer, config: Any, fit: Fit | None, data: Dataset
+    model: Model, data: Dataset, scaling: Reference | None = None
 ) -> tuple[Reference, Examined]:
-    reference, examined, own = _of_fit(scorer, fit, data) if fit else _of_steps(scorer, data)
-    val, parts, gp = data.unseen(data.val), [], reference.feature_gp
-    outputs = _outputs(scorer, val) if len(val) else None
-    if not fit:
-        reference = reference._replace(link=_link(scorer, config, outputs, val, data))
+    """Fit a classifier's thresholds, and unless they are given its temperature and its link."""
+    val = data.unseen(data.val)
+    outputs = model.joined_outputs(val.images) if len(val) else None
+    scaling = scaling or model.scaling(outputs, val)
+    held_out = model.held_out(data.train)
+    if len(held_out.rows):
+        reference, examined, own = _left_out(model, data, held_out, scaling)
+    else:
+        reference, examined, own = _in_sample(model, data, scaling)
+
+    parts, gp = [], reference.feature_gp
     if outputs:
-        novelty = novelty_of(outputs, gp and latent_of(gp, features_of(outputs, val.images)))
-        parts.append(_Part(val, scorer.calibrated(outputs, reference), novelty))
-    if fit and len(val) < _ENOUGH_VALIDATION and len(own.examples):
+        on_features = latent_of(gp, features_of(outputs, val.images)) if gp else None
+        log_probs = scoring.calibrated(outputs, reference)
+        parts.append(_Part(val, log_probs, novelty_of(outputs, on_features)))
+    if len(held_out.rows) and len(val) < _ENOUGH_VALIDATION and len(own.examples):
         parts.append(own)
-
-    def joined(parts: list[_Part], name: str) -> np.ndarray:
-        return np.concatenate([getattr(p if name in p._fields else p[0], name) for p in parts])
-
-    novelty, groups = (joined(parts or [own], name) for name in ("novelty", "groups"))
-    if (is_known := np.isfinite(novelty)).any():
-        # Too few images for that quantile pass a little less at their largest score.
-        quantile = metrics.conformal_quantile(novelty[is_known], PASSING, groups[is_known])
-        reference = reference._replace(novelty_threshold=min(quantile, float(np.nanmax(novelty))))
+    threshold = _novelty_threshold(parts or [own])
+    reference = reference._replace(novelty_threshold=threshold)
     if parts:
-        seen = outcomes(joined(parts, "log_probs"), labels := joined(parts, "labels"))
-        confidence = np.where(novelty > (reference.novelty_threshold or np.inf), 0, seen.confidence)
-        held_out = HeldOutImages(seen.nll, seen.correct, confidence, labels, groups)
-        reference = reference._replace(held_out=held_out)
+        reference = reference._replace(held_out=_held_out_images(parts, threshold))
     return reference.knowing(data), examined
-
-
-def _link(
-    scorer: Scorer, config: Any, outputs: Outputs | None, val: Examples, data: Dataset
-) -> Any:
-    """After gradient steps: a GP's fall back, a calibrated network's floor, and equal recall."""
-    counts = np.array(data.description.class_counts)
-    scores = (outputs.log_probs if outputs else np.zeros((0, len(counts)))) / USUAL_SCALE
-    variance = outputs.latent[1] if outputs and outputs.latent else None
-    options: Any = {"equal_recall": config.equal_recall, "scale": USUAL_SCALE}
-    link = fit_link(
-        scores / (scorer.temperature or 1), variance, val.labels, val.groups, counts, **options
-    )
-    return link if scorer.temperature else link.replace(floor=np.float32(0))

@@ -1,4 +1,4 @@
-"""The object in result.json, which `launch.evaluate` prints too."""
+"""A classifier's result.json, which `launch.evaluate` prints too."""
 
 import math
 from typing import Any, NamedTuple
@@ -11,9 +11,10 @@ from bda_jax import metrics
 from bda_jax._core.groups import can_be_held_out
 from bda_jax.metrics import diagnostics
 from launch.data.examples import Dataset, Examples
-from launch.inference import anomalies, uncertainty
-from launch.inference.predictor import Predictor
+from launch.inference import scoring, uncertainty
+from launch.models.base import Model
 from launch.runtime.console import UserError, notice
+from launch.workdir.reference import Reference
 
 _SCORES = "error", "nlpd", "nlpd_misclassified", "ece"
 
@@ -24,6 +25,7 @@ class Scored(NamedTuple):
     Attributes:
         by: How training images were held out; None for others.
         with_copies: The scores with the images that were left out as seen, if there are any.
+        chosen: The held-out images that were picked for labelling, if any. No score counts them.
     """
 
     examples: Examples
@@ -33,42 +35,52 @@ class Scored(NamedTuple):
     by: str | None = None
     with_copies: dict[str, Any] | None = None
     novelty: Float[np.ndarray, " N"] | None = None
+    chosen: "Scored | None" = None
 
 
-def scored(predictor: Predictor, examples: Examples, is_seen: Bool[np.ndarray, " N"]) -> Scored:
-    """Without the images that training has seen a copy of, or that a model chose."""
+def _chosen(
+    examples: Examples, log_probs: Float[np.ndarray, "N K"], is_held_out: Bool[np.ndarray, " N"]
+) -> Scored | None:
+    rows = is_held_out & ~examples.is_random
+    return Scored(examples.take(rows), log_probs[rows], log_probs[rows]) if rows.any() else None
+
+
+def scored(
+    model: Model, reference: Reference, examples: Examples, is_seen: Bool[np.ndarray, " N"]
+) -> Scored:
+    """Predict the images, without those that training has seen a copy of, or that a model chose."""
     if len(examples) == 0:
-        return Scored(examples, none := np.zeros((0, len(predictor.class_names))), none)
-    judged, with_copies = predictor.judge(examples.images), None
+        none = np.zeros((0, model.record.task.num_classes))
+        return Scored(examples, none, none)
+    judged, with_copies = scoring.judge(model, examples.images, reference), None
     if is_seen.any():
         scores = metrics.classification_scores(judged.log_probs, examples.labels)
-        with_copies = {f"{name}_with_copies": scores[name] for name in _SCORES[:2]}
+        with_copies = {f"{name}_with_copies": scores[name] for name in ("error", "nlpd")}
         with_copies |= {"num_copies": int(is_seen.sum())}
-    is_fair = ~is_seen & examples.is_random
+    is_fair, chosen = ~is_seen & examples.is_random, _chosen(examples, judged.log_probs, ~is_seen)
     judged = jax.tree.map(lambda rows: rows[is_fair], judged)
-    is_novel = predictor.saved_reference and uncertainty.is_novel(judged, predictor.saved_reference)
     return Scored(
         examples.take(is_fair),
         judged.log_probs,
         judged.raw,
-        is_novel,
-        None,
-        with_copies,
-        judged.novelty,
+        is_novel=uncertainty.is_novel(judged, reference),
+        with_copies=with_copies,
+        novelty=judged.novelty,
+        chosen=chosen,
     )
 
 
-def held_out(predictor: Predictor, data: Dataset) -> Scored:
-    """The test images; without any, a closed-form fit's training images, or else no image."""
-    test, train = scored(predictor, data.test, data.is_seen(data.test)), data.train
-    if len(test.examples) or not predictor.fit:
-        if len(test.examples) == 0:
-            notice("Warning: no test image is held out from training, so there are no test scores.")
+def held_out(model: Model, reference: Reference, data: Dataset) -> Scored:
+    """Predict the test images; without any, the training images that the model can leave out."""
+    test, train = scored(model, reference, data.test, data.is_seen(data.test)), data.train
+    if len(test.examples):
         return test
-    inputs = predictor.encoder.inputs(train.images)
-    _, log_probs, novelty = predictor.fit.all_held_out(inputs, train.labels, train.groups)
+    rows, log_probs, novelty = model.held_out(train, every_image=True)
+    if len(rows) == 0:
+        notice("Warning: no test image is held out from training, so there are no test scores.")
+        return test
     is_fair = can_be_held_out(train.labels, train.groups)
-    if alone := [predictor.class_names[k] for k in np.unique(train.labels[~is_fair])]:
+    if alone := [data.description.class_names[k] for k in np.unique(train.labels[~is_fair])]:
         notice(
             f"{len(alone):,} classes, such as {alone[0]!r}, have one image or one group of them. "
             "They are learned, but cannot be scored until they have two."
@@ -77,21 +89,26 @@ def held_out(predictor: Predictor, data: Dataset) -> Scored:
         notice(
             f"The scores rest on the {train.is_random.sum():,} labels that were drawn at random."
         )
+    chosen = _chosen(train, log_probs, is_fair)
     is_fair &= train.is_random
-    by = predictor.record.choice.config.held_out_name
-    kept, novelty = log_probs[is_fair], None if novelty is None else novelty[is_fair]
-    return Scored(train.take(is_fair), kept, kept, None, by, test.with_copies, novelty)
-
-
-def validated(predictor: Predictor, data: Dataset) -> dict[str, Any]:
-    """The validation images' scores, from before any temperature."""
-    val = data.unseen(data.val)
-    scores = (
-        metrics.classification_scores(predictor.judge(val.images).raw, val.labels)
-        if len(val)
-        else {}
+    return Scored(
+        train.take(is_fair),
+        log_probs[is_fair],
+        log_probs[is_fair],
+        by=model.record.choice.config.held_out_name,
+        with_copies=test.with_copies,
+        novelty=None if novelty is None else novelty[is_fair],
+        chosen=chosen,
     )
-    return {f"val_{name}": scores.get(name) for name in _SCORES[:2]}
+
+
+def validated(model: Model, data: Dataset) -> dict[str, Any]:
+    """Score the validation images, before any temperature."""
+    val, scores = data.unseen(data.val), {}
+    if len(val):
+        log_probs = model.joined_outputs(val.images).log_probs
+        scores = metrics.classification_scores(log_probs, val.labels)
+    return {f"val_{name}": scores.get(name) for name in ("error", "nlpd")}
 
 
 def _closer_look(names: tuple[str, ...], scored: Scored) -> dict[str, Any]:
@@ -116,48 +133,48 @@ def _closer_look(names: tuple[str, ...], scored: Scored) -> dict[str, Any]:
 
 
 def result(
-    predictor: Predictor, scored: Scored, validated: dict[str, Any], train: Examples | None
+    model: Model,
+    reference: Reference,
+    scored: Scored,
+    validated: dict[str, Any],
+    train: Examples | None,
 ) -> dict[str, Any]:
-    """The scores, and the model's objective if `train` is at hand."""
-    labels, learned = scored.examples.labels, predictor.learned
+    """Gather the scores, and the model's objective if `train` is at hand."""
+    labels = scored.examples.labels
 
     def scores(log_probs: np.ndarray) -> dict[str, float | None]:
-        return (
-            metrics.classification_scores(log_probs, labels)
-            if len(labels)
-            else dict.fromkeys(_SCORES)
-        )
+        if len(labels) == 0:
+            return dict.fromkeys(_SCORES)
+        return metrics.classification_scores(log_probs, labels)
 
-    figures: dict[str, Any] = {"step": predictor.step, "num_examples": len(labels)}
-    figures |= scores(scored.log_probs) | (scored.with_copies or {})
-    figures |= {"train_seconds": learned.train_seconds, "wall_seconds": learned.wall_seconds}
-    figures |= validated
-    if predictor.temperature is not None:
-        figures["temperature"] = predictor.temperature
+    figures: dict[str, Any] = {"step": model.step, "num_examples": len(labels)}
+    figures |= scores(scored.log_probs) | (scored.with_copies or {}) | model.times() | validated
+    if reference.temperature is not None:
+        figures["temperature"] = reference.temperature
         figures |= {f"{k}_uncalibrated": v for k, v in scores(scored.raw).items() if k != "error"}
-    if (name := predictor.record.choice.config.objective_name) and train is not None:
-        fit: Any = predictor.fit
-        figures[name] = (
-            -float(fit.log_evidence)
-            if fit
-            else predictor.model.objective(predictor.state, train.split)
-        )
+    if (name := model.record.choice.config.objective_name) and train is not None:
+        figures[name] = model.objective(train)
     for name, value in figures.items():
         if value is not None and not math.isfinite(value):
             raise UserError(f"At step {figures['step']}, {name} is {value}, so there is no result.")
-    figures |= {"scored_by": scored.by} if scored.by else {}
-    return figures | _closer_look(predictor.class_names, scored)
+    if scored.by:
+        figures["scored_by"] = scored.by
+    return figures | _closer_look(model.record.data.class_names, scored)
 
 
 def summary(result: dict[str, Any]) -> str:
-    """The headline, for a person."""
-    if "error" not in result:
-        return anomalies.summary(result)
-    if result["error"] is None:
-        return "There are no held-out scores."
-    low, high = result["error_interval"]
-    auroc = f", AUROC {result['auroc']:.3f}" if result.get("auroc") is not None else ""
-    return (
-        f"Error {result['error']:.1%} (95% interval {low:.1%} to {high:.1%}), balanced error "
-        f"{result['balanced_error']:.1%}{auroc}, on {result['num_examples']:,} held-out images."
-    )
+    """The headline, for a person. Papers score every test image, so that figure is given too."""
+    sentences = ["There are no held-out scores."]
+    if result["error"] is not None:
+        low, high = result["error_interval"]
+        auroc = f", AUROC {result['auroc']:.3f}" if result.get("auroc") is not None else ""
+        sentences = [
+            f"Error {result['error']:.1%} (95% interval {low:.1%} to {high:.1%}), balanced error "
+            f"{result['balanced_error']:.1%}{auroc}, on {result['num_examples']:,} held-out images."
+        ]
+    if "num_copies" in result:
+        sentences.append(
+            f"On all test images, with the {result['num_copies']:,} that copy a training image or "
+            f"share its group, the error is {result['error_with_copies']:.1%}."
+        )
+    return " ".join(sentences)

@@ -7,16 +7,15 @@ import scipy
 from jaxtyping import Bool, Float, Int
 
 from bda_jax import metrics
-from bda_jax.gp import ExactPosterior
 from bda_jax.gp.link import USUAL_SCALE
-from bda_jax.heads import Fit, support, text
+from bda_jax.heads import text
 from bda_jax.heads.exact import solved
 from bda_jax.metrics import copies
 from launch.data import splits
 from launch.data.examples import Pixels, digests_of
-from launch.features.encoders import TokenEncoder
-from launch.inference import uncertainty
-from launch.inference.scoring import Scorer
+from launch.features import near_copies
+from launch.inference import scoring, uncertainty
+from launch.models.base import Model
 from launch.runtime.console import UserError, notice
 from launch.workdir.reference import Reference
 
@@ -106,28 +105,19 @@ def checked(rows: Int[np.ndarray, " M"], count: int) -> Int[np.ndarray, " M"]:
     return rows
 
 
-def _training_features(scorer: Scorer, reference: Reference) -> Any:
-    """None for a GP that is sparse, or on pixels."""
-    if reference.feature_gp:
-        return reference.feature_gp.posterior.inputs
-    if not isinstance(fit := scorer.params, Fit):
-        return None
-    posterior = support.labelled_posterior(fit)
-    return fit.features(posterior.inputs) if isinstance(posterior, ExactPosterior) else None
-
-
 def suggest(
-    scorer: Scorer, reference: Reference, images: Pixels, count: int
+    model: Model, reference: Reference, images: Pixels, count: int
 ) -> Int[np.ndarray, " M"]:
     """Rows of `images`, by a run's model. An unfamiliar image counts as wholly uncertain."""
     require_count(count)
-    judged = scorer.judge(images, reference, with_features=True)
+    judged = scoring.judge(model, images, reference, with_features=True)
     assert judged.features is not None
     log_probs, groups = judged.log_probs, copies.pixel_copies(images)
     if (is_novel := uncertainty.is_novel(judged, reference)) is not None:
         log_probs = np.where(is_novel[:, None], -np.log(log_probs.shape[1]), log_probs)
-    if isinstance(encoder := scorer.encoder, TokenEncoder) and (pooled := encoder.backbone.pooled):
-        groups = copies.joined(groups, copies.token_copies(encoder.tokens(images, pooled)))
+    if (tokens := near_copies.pooled_tokens(model.encoder, images)) is not None:
+        groups = copies.joined(groups, copies.token_copies(tokens))
     is_own = np.isin(digests_of(images), reference.digests)
-    labelled = _training_features(scorer, reference)
+    gp = reference.feature_gp
+    labelled: Any = gp.posterior.inputs if gp else model.training_features()
     return checked(chosen(log_probs, judged.features, groups, is_own, count, labelled), count)

@@ -9,13 +9,12 @@ import functools
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from bda_jax._core.groups import can_be_held_out
 from launch.data import arrays, limits
 from launch.data.examples import Pixels, digests_of
 from launch.data.intensities import BYTES
@@ -61,15 +60,23 @@ class _Closed(Exception):
 class Models:
     """The pool's rows are the random draws in turn, and `in_order` sorts them as in their folder.
 
-    `showing` is the row on the screen, which new suggestions take as covered.
+    Attributes:
+        files: Each row's id in the store.
+        showing: The row on the screen, which new suggestions take as covered.
     """
 
     def __init__(
-        self, pool: Pool, in_order: list[int], store: Store, workdir: Workdir, max_error: float
+        self,
+        pool: Pool,
+        files: list[str],
+        in_order: list[int],
+        store: Store,
+        workdir: Workdir,
+        max_error: float,
     ) -> None:
         self.in_order, self.ids = in_order, arrays.ids_of(pool.images)
         self.pool, self.store, self.workdir, self.max_error = pool, store, workdir, max_error
-        self.files = list(getattr(pool.images, "places", ()))
+        self.files = files
         self.quick, self.suggested, self.showing = Guesses(), np.zeros(0, int), -1
         self.verdict: Verdict | None = None
         self.result: dict[str, Any] = {}
@@ -170,29 +177,26 @@ class Models:
             jax.clear_caches()
         # In the folder's order, as `launch.train` would read them.
         rows = [row for row in self.in_order if row not in self.pool.faults]
-        # Prepared pixels of another range would be scaled twice.
-        pool: Any = arrays.take(
-            self._pixels if like.pixel_range == BYTES else self.pool.images, rows
+        pool: Any = self.pool.images
+        if like.pixel_range == BYTES:  # Prepared pixels of another range would be scaled twice.
+            pool = dataclasses.replace(pool, open=self._pixels.__getitem__)
+        # The labels are a person's work, and the model is not, whatever has become of its images.
+        predictor, self.result = run.train(
+            chosen, self.workdir, pool=arrays.take(pool, rows), overwrite=True
         )
-        if sum(bool(mark.label) for mark in marks.values()) > chosen.config.num_inducing:
-            config = dataclasses.replace(chosen.config, unlabelled="")
-            chosen, pool = chosen._replace(config=config), None
-        predictor, self.result = run.train(chosen, self.workdir, pool=pool)
         if not self._is_closing:
-            self.verdict = self._judged(predictor, marks)
+            self.verdict = self._judged(cast(Predictor, predictor), marks)
 
     def _judged(self, predictor: Predictor, marks: Marks) -> Verdict:
         reference, names = predictor.reference, predictor.class_names
         judged = predictor.judge(self._pixels)
-        assert predictor.fit and judged.novelty is not None
-        rows, held_out, _ = predictor.fit.held_out()
-        labels, groups = (np.asarray(x)[rows] for x in (reference.labels, reference.groups))
-        is_suspect = can_be_held_out(labels, groups) & (held_out.argmax(axis=1) != labels)
+        assert judged.novelty is not None
         row_of = {digest: row for row, digest in enumerate(digests_of(self._pixels))}
+        examined = predictor.examined
         suspects = {
-            row_of[digest]: names[held_out[at].argmax()]
-            for at in np.argsort(held_out[np.arange(len(rows)), labels])
-            if is_suspect[at] and (digest := reference.digests[rows[at]]) in row_of
+            row_of[digest]: names[examined.log_probs[at].argmax()]
+            for at in examined.doubted
+            if (digest := reference.digests[examined.rows[at]]) in row_of
         }
         order = np.argsort(-judged.novelty)
         return Verdict(
@@ -207,5 +211,5 @@ class Models:
 
 def remove_model(workdir: Workdir) -> None:
     """It is not that of the labels and the settings, and nothing in it is a person's work."""
-    for path in *workdir.final_files, workdir.model_file:
+    for path in *workdir.final_files, workdir.manifest_file, workdir.model_file:
         path.unlink(missing_ok=True)

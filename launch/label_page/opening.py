@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from launch.configs.choice import Choice
-from launch.data import arrays, decoding, files, labels, sources, splits
+from launch.data import arrays, decoding, files, labels, page_labels, sources, splits
 from launch.data.arrays import Columns, Pictures, Source
 from launch.inference.pool import Pool, existing_labels
 from launch.label_page.models import Models, remove_model
@@ -18,6 +18,7 @@ from launch.runs import run
 from launch.runtime.console import UserError, notice
 from launch.workdir import record
 from launch.workdir.folder import Workdir
+from launch.workdir.migrations import labelling
 
 _CONFIG = "pretrained_tick"
 
@@ -28,14 +29,14 @@ def _is_writable(file: str) -> bool:
     return files.as_text(file) == file and not ({"\r", "\n"} & {*file} or has_backslash)
 
 
-def _marks_of(source: Source, known: set[str]) -> dict[str, Mark]:
+def _marks_of(source: Source, folder: Path, known: set[str]) -> dict[str, Mark]:
     marks = {}
     for raw in source.splits.values():
         classes, faults = labels.find_classes(raw, source.class_names), decoding.faults(raw.images)
-        for row, file in enumerate(getattr(raw.images, "places", ())):
-            if file in known and row not in faults:
+        for row, file in enumerate(arrays.files_of(raw.images)):
+            if file and (name := page_labels.id_of(file, folder)) in known and row not in faults:
                 how = "random" if raw.is_random is None or raw.is_random[row] else "chosen"
-                marks[file] = Mark(classes.names[classes.of_image[row]], how)
+                marks[name] = Mark(classes.names[classes.of_image[row]], how)
     return marks
 
 
@@ -58,32 +59,41 @@ def opened(
     chosen: Choice = given._replace(config=dataclasses.replace(given.config, **columns))
 
     images = sources.read_unlabelled(source, columns=Columns(given.config.file_column))
-    if not (isinstance(images, Pictures) and Path(images.places[0]).is_file()):
+    folder = sources.root_of(source)
+    if not (isinstance(images, Pictures) and images.files and folder):
         raise UserError(f"The page labels image files, and {source} has none. Try launch.suggest.")
+    names = [page_labels.id_of(file, folder) for file in images.files]
     # By a hash of each name, so that the draws so far stay a fair sample when files are added.
     keys = [hashlib.sha256(f"{chosen.config.seed} {id}".encode()).digest() for id in images.ids]
     drawn = sorted(range(len(images)), key=keys.__getitem__)
     is_same = saved and not record.differences(saved, workdir.code_file, chosen)
     pool = Pool(arrays.take(images, drawn), chosen, saved.data if saved and is_same else None)
-    for row, file in enumerate(images.places[at] for at in drawn):
-        if not _is_writable(file):
-            pool.faults[row] = f"{files.as_text(file)} has a name that no table can hold."
+    for row, at in enumerate(drawn):
+        if not _is_writable(names[at]):
+            pool.faults[row] = f"{files.as_text(names[at])} has a name that no table can hold."
 
-    store, marks = Store(workdir), {}
+    labelling.upgrade(workdir, source)
+    store, marks = Store(workdir, folder), {}
     groups = sources.groups_of(source, images, splits.columns_of(given.config))
-    store.groups = groups if given.config.group_column else groups | store.groups
-    if is_new and uses_labels and not store.marks and (found := existing_labels(source, given)):
-        marks = _marks_of(found, set(filter(_is_writable, images.places)))
+    by_name = {page_labels.id_of(file, folder): group for file, group in groups.items() if group}
+    store.take_groups(by_name, replaces=bool(given.config.group_column))
+    has_marks = bool(store.marks or store.absent)
+    if is_new and uses_labels and not has_marks and (found := existing_labels(source, given)):
+        marks = _marks_of(found, folder, set(filter(_is_writable, names)))
     with workdir.locked():
         if not saved:
-            workdir.admit(chosen, pool.record.data)
+            workdir.admit(chosen)
         store.start(marks, class_names if is_new or not store.classes else [])
         if not is_same:
             remove_model(workdir)
             workdir.write(pool.record)
+        elif saved:
+            workdir.write(saved.record(chosen))  # The images may have moved.
     if class_names and not chosen.config.text_prior:
         notice(
             "Guesses begin once two classes have a label. With --config.text_prior they begin at "
             "once, from the classes' names, after a download of 810 MB."
         )
-    return Models(pool, np.argsort(drawn).tolist(), store, workdir, max_error)
+    return Models(
+        pool, [names[at] for at in drawn], np.argsort(drawn).tolist(), store, workdir, max_error
+    )

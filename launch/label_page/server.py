@@ -9,10 +9,10 @@ from typing import Any
 import flask
 from flask import request
 
+from launch.data.table_writing import write_table
 from launch.label_page import views
 from launch.label_page.models import Models
 from launch.label_page.store import Mark
-from launch.report.predictions import write_table
 from launch.runtime.console import UserError
 from launch.workdir.grids import as_image
 
@@ -27,7 +27,7 @@ _HEADERS = {
 
 def make_app(models: Models, token: str) -> flask.Flask:
     app = flask.Flask(__name__, static_url_path=f"/{token}/static")
-    app.config["TRUSTED_HOSTS"] = ["localhost", "127.0.0.1"]
+    app.config["TRUSTED_HOSTS"] = ["localhost", "127.0.0.1", "[::1]"]
     page, store, writing = flask.Blueprint("page", __name__), models.store, threading.Lock()
 
     @app.before_request

@@ -1,15 +1,18 @@
 """What a person has said of the images. A change is on disk before its method returns.
 
-labels.csv has the labels, and labelling/state.json what that table cannot hold.
+labels.csv has the labels, and labelling/state.json what that table cannot hold. An image is named
+by its id, which is its path from the images' folder.
 """
 
+import itertools
 import json
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from launch.data import labels, layouts
-from launch.data.arrays import GUESSED
-from launch.report.predictions import write_table
-from launch.runtime.console import UserError
+from launch.data import labels, page_labels, places
+from launch.data.table_writing import write_table
+from launch.runtime.console import UserError, notice
 from launch.runtime.storage import replacing, write_json
 from launch.workdir.folder import Workdir
 
@@ -23,84 +26,164 @@ class Mark(NamedTuple):
     how: str
 
 
-class Store:
-    """`marks`, by absolute path, and `classes` are replaced whole, so any thread may read them."""
+class Change(NamedTuple):
+    """What one action replaced: each image's mark, or None, and the classes."""
 
-    def __init__(self, workdir: Workdir) -> None:
-        self._workdir = workdir
+    marks: dict[str, Any]
+    classes: tuple[str, ...]
+
+
+class Store:
+    """The marks of the images in `folder`.
+
+    Attributes:
+        marks: By id. It and `classes` are replaced whole, so any thread may read them.
+        absent: The marks of images that are not in the folder now.
+        groups: A number for each image that has a group, as text. No patient's name is stored.
+    """
+
+    def __init__(self, workdir: Workdir, folder: Path) -> None:
+        self._workdir, self._folder = workdir, folder
         self.marks: dict[str, Mark] = {}
+        self.absent: dict[str, Mark] = {}
         self.groups: dict[str, str] = {}
         self.classes: tuple[str, ...] = ()
-        self.history: list[Any] = []
+        self.history: list[Change] = []
+        self._digests: dict[str, str] = {}
+        former_folder = page_labels.folder_of(workdir.labels_file) or folder
+        self._read(former_folder)
+        self._follow(former_folder)
+        self.classes = self._with_used(self.classes, self.marks | self.absent)
+
+    def _read(self, folder: Path) -> None:
         in_grids = set()
-        if (path := workdir.labelling_file).exists():
+        if (path := self._workdir.labelling_file).exists():
             try:
                 state = json.loads(path.read_bytes())
-                self.classes, self.history = tuple(state["classes"]), state["history"]
-                self.marks = dict.fromkeys(state["skipped"], Mark("", "chosen"))
-                self.groups, in_grids = state["groups"], set(state["in_grids"])
+                self.classes, self.groups = tuple(state["classes"]), dict(state["groups"])
+                self.history = [Change(dict(x), tuple(names)) for x, names in state["history"]]
+                self._digests, in_grids = dict(state["skipped"]), set(state["in_grids"])
             except (ValueError, KeyError, TypeError) as error:
                 raise UserError(
                     f"{path} is damaged: {error!r}. Remove it: the labels stay."
                 ) from None
-        if workdir.labels_file.exists():
-            for entry in layouts.lone_table(workdir.labels_file, GUESSED).labelled():
-                how = "grid" if (file := str(entry.image)) in in_grids else "chosen"
-                how = how if entry.is_random is False else "random"
-                self.marks[file] = Mark(str(entry.label), how)
-                self.groups |= {file: entry.group} if entry.group else {}
-        self.classes = self._with_used(self.classes, self.marks)
+        self.marks = dict.fromkeys(self._digests, Mark("", "chosen"))
+        table = self._workdir.labels_file
+        for row in page_labels.read(table) if table.exists() else ():
+            name = page_labels.id_of(row.file, folder)
+            is_from_grid = row.selection == "chosen" and name in in_grids
+            self.marks[name] = Mark(row.label, "grid" if is_from_grid else row.selection)
+            self._digests[name] = row.digest
+            if row.group:
+                self.groups[name] = row.group
+
+    def _follow(self, former_folder: Path) -> None:
+        """Give each marked image its present id, and set aside those that are gone."""
+        folder, digests = self._folder, self._digests
+        found = page_labels.located(digests, folder, may_have_changed=False)
+        own = [name for name in digests if not name.startswith("../")]
+        is_same_heap = folder == former_folder or 2 * len(found.keys() & own) >= len(own)
+        if is_same_heap:
+            found = page_labels.located(digests, folder)
+        else:
+            # In another heap, a name such as 001.jpg proves nothing. Labels stay with their images.
+            left = {name: digests[name] for name in digests if name not in found}
+            for name, there in page_labels.located(left, former_folder).items():
+                found[name] = page_labels.id_of(former_folder / there, folder)
+        ids = dict(found)
+        for name in digests.keys() - found.keys():
+            # Another image may have taken its name.
+            ids[name] = f".absent/{digests[name]}/{name}" if (folder / name).exists() else name
+        if moved := sum(name != now for name, now in found.items()):
+            notice(f"{moved:,} marked image(s) have another path now, and keep their marks.")
+        absent = {name: mark for name, mark in self.marks.items() if name not in found}
+        page_labels.announce_absent([name for name in absent if absent[name].label], folder)
+
+        def renamed(by_id: Mapping[str, Any]) -> dict[str, Any]:
+            unmarked = {name: value for name, value in by_id.items() if name not in ids}
+            return unmarked | {ids[name]: value for name, value in by_id.items() if name in ids}
+
+        self.marks = renamed({name: self.marks[name] for name in found})
+        self.absent, self.groups = renamed(absent), renamed(self.groups)
+        self.history = [change._replace(marks=renamed(change.marks)) for change in self.history]
+        self._digests = renamed({name: digests[name] for name in absent})
+        self._digests |= {name: page_labels.digest_of(folder / name) for name in self.marks}
+
+    def take_groups(self, given: Mapping[str, str], replaces: bool) -> None:
+        """Number the groups that the source gives. Unless it `replaces` them, earlier ones stay."""
+        kept = {} if replaces else self.groups
+        # A new image joins the group that the others of its patient have.
+        as_kept = {group: ("kept", kept[name]) for name, group in given.items() if name in kept}
+        keys = {name: ("kept", group) for name, group in kept.items()}
+        for name, group in given.items():
+            keys.setdefault(name, as_kept.get(group, ("given", group)))
+        numbers = dict(zip(dict.fromkeys(keys.values()), itertools.count()))
+        self.groups = {name: str(numbers[key]) for name, key in keys.items()}
 
     @staticmethod
     def _with_used(classes: tuple[str, ...], marks: dict[str, Mark]) -> tuple[str, ...]:
         return *classes, *sorted({mark.label for mark in marks.values()} - {"", *classes})
 
-    def _save(self, changes: dict[str, Any], classes: tuple[str, ...], history: list[Any]) -> None:
-        marks = {file: Mark(*mark) for file, mark in (self.marks | changes).items() if mark}
+    def _write_labels(self, marks: dict[str, Mark]) -> None:
+        # In a fixed order, so that an undo gives the very data of the fit before.
+        names = sorted(name for name, mark in marks.items() if mark.label)
+        if not names:
+            self._workdir.labels_file.unlink(missing_ok=True)
+            return
+        columns = {
+            "file": names,
+            "label": [marks[name].label for name in names],
+            "selection": ["random" if marks[x].how == "random" else "chosen" for x in names],
+        }
+        if self.groups:
+            columns["group"] = [self.groups.get(name, "") for name in names]
+        columns["digest"] = [self._digests[name] for name in names]
+        with replacing(self._workdir.labels_file) as table:
+            write_table(table, columns)
+
+    def _save(
+        self, changes: dict[str, Any], classes: tuple[str, ...], history: list[Change]
+    ) -> None:
+        changed = self.marks | self.absent | changes
+        marks = {name: Mark(*mark) for name, mark in changed.items() if mark}
+        for name in marks.keys() - self.marks.keys() - self.absent.keys():
+            self._digests[name] = page_labels.digest_of(self._folder / name)
         classes = self._with_used(classes, marks)
         state = {
+            "folder": {
+                "absolute": str(self._folder),
+                "relative": places.relative(str(self._folder), self._workdir.path),
+            },
             "classes": classes,
-            "skipped": [file for file, mark in marks.items() if not mark.label],
-            "in_grids": [file for file, mark in marks.items() if mark.how == "grid"],
+            "skipped": {name: self._digests[name] for name in marks if not marks[name].label},
+            "in_grids": [name for name, mark in marks.items() if mark.how == "grid"],
             "groups": self.groups,
             "history": history,
         }
         write_json(self._workdir.labelling_file, state)
-        # In a fixed order, so that an undo gives the very data of the fit before.
-        if files := sorted(file for file, mark in marks.items() if mark.label):
-            columns = {
-                "file": files,
-                "label": [marks[file].label for file in files],
-                "selection": ["random" if marks[f].how == "random" else "chosen" for f in files],
-            }
-            columns |= {"group": [self.groups.get(f, "") for f in files]} if self.groups else {}
-            with replacing(self._workdir.labels_file) as table:
-                write_table(table, columns)
-        else:
-            self._workdir.labels_file.unlink(missing_ok=True)
-        self.classes, self.marks, self.history = classes, marks, history
+        self._write_labels(marks)
+        present = {name: mark for name, mark in marks.items() if name not in self.absent}
+        self.absent = {name: mark for name, mark in marks.items() if name in self.absent}
+        self.classes, self.marks, self.history = classes, present, history
 
     def _change(self, changes: dict[str, Mark], classes: tuple[str, ...]) -> None:
-        before = [{file: self.marks.get(file) for file in changes}, self.classes]
+        marks = self.marks | self.absent
+        before = Change({name: marks.get(name) for name in changes}, self.classes)
         self._save(changes, classes, [*self.history, before][-_MOST_UNDONE:])
 
     def _with_class(self, name: str, classes: tuple[str, ...]) -> tuple[str, ...]:
         """A name that the reader of labels.csv would refuse or change is refused now."""
+        refusal = UserError(
+            f"{name!r} cannot name a class: a table would take it for a missing label, a number, "
+            "a list, or another class spelt differently."
+        )
+        if name in ("", "-1") or name != labels.plain(labels.tidy(name)) or not name.isprintable():
+            raise refusal
         try:
-            if (
-                name in ("", "-1")
-                or name != labels.plain(labels.tidy(name))
-                or not name.isprintable()
-            ):
-                raise UserError("")
-            labels.check_written(
-                dict.fromkeys([*classes, name], 0), self._workdir.labels_file, True
-            )
+            lines = dict.fromkeys([*classes, name], 0)
+            labels.check_written(lines, self._workdir.labels_file, may_combine=True)
         except UserError:
-            raise UserError(
-                f"{name!r} cannot name a class: a table would take it for a missing label, a "
-                "number, a list, or another class spelt differently."
-            ) from None
+            raise refusal from None
         return classes if name in classes else (*classes, name)
 
     def start(self, marks: dict[str, Mark], names: list[str]) -> None:
@@ -114,10 +197,9 @@ class Store:
         """An image that was drawn at random stays so when its label is corrected."""
         if unknown := {mark.label for mark in marks.values()} - {"", *self.classes}:
             raise UserError(f"There is no class {min(unknown)!r} any more.")
-        drawn = [file for file in marks if self.marks.get(file, Mark("", "")).how == "random"]
-        self._change(
-            marks | {file: Mark(marks[file].label, "random") for file in drawn}, self.classes
-        )
+        drawn = [name for name in marks if name in self.marks and self.marks[name].how == "random"]
+        still_random = {name: Mark(marks[name].label, "random") for name in drawn}
+        self._change(marks | still_random, self.classes)
 
     def rename(self, old: str | None, new: str) -> None:
         """Without `old` it adds a class, and if `new` is one already it merges the two."""
@@ -127,14 +209,14 @@ class Store:
         classes = self._with_class(new := labels.tidy(new), others)
         if old is not None and new not in others:
             classes = tuple(new if name == old else name for name in self.classes)
-        moved = {file: Mark(new, x.how) for file, x in self.marks.items() if x.label == old}
-        self._change(moved, classes)
+        marks = self.marks | self.absent
+        self._change({x: Mark(new, marks[x].how) for x in marks if marks[x].label == old}, classes)
 
     def undo(self) -> dict[str, Mark]:
-        """Returns the marks that it took back."""
+        """Take back the last change, and return the marks that it had made."""
         if not self.history:
             raise UserError("There is nothing to undo.")
-        before, classes = self.history[-1]
-        undone = {file: self.marks[file] for file in before if file in self.marks}
-        self._save(before, tuple(classes), self.history[:-1])
+        before = self.history[-1]
+        undone = {name: self.marks[name] for name in before.marks if name in self.marks}
+        self._save(before.marks, before.classes, self.history[:-1])
         return undone

@@ -7,12 +7,9 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from bda_jax import gp
-from bda_jax.gp.invariances import OrbitFeatures
-from bda_jax.heads.sparse import SparseFit
 from bda_jax.kernels.convolutional import PatchKernel, SummedPatchKernel
-from launch.configs import GPConfig
 from launch.data.arrays import Split
+from launch.models.base import Insights
 from launch.report import pictures, plots
 
 _MOST_PATCHES = 384
@@ -64,52 +61,29 @@ def _layer(number: int, kernel: PatchKernel, inducing: Any) -> Layer:
     )
 
 
-def _layers(params: Any) -> list[Any]:
-    """Each has a `kernel` and an `inducing` set. Other kinds of model have none."""
-    if isinstance(params, SparseFit):
-        return [*params.posterior.features.layers, params.posterior.features]
-    return list(params.layers) if isinstance(params, gp.DeepGP) else []
-
-
-def describe(params: Any) -> list[Layer]:
+def describe(insights: Insights) -> list[Layer]:
     """The layers that have patches."""
     return [
         _layer(number, *jax.device_get((layer.kernel, layer.inducing)))
-        for number, layer in enumerate(_layers(params), 1)
+        for number, layer in enumerate(insights.layers, 1)
         if isinstance(layer.kernel, PatchKernel)
     ]
 
 
-def ridge_search(params: Any) -> list[tuple[float, ...]]:
-    """Each candidate ridge of a sparse fit, with its leave-one-out NLPD and log evidence."""
-    return (
-        list(zip(*jax.device_get(params.search), strict=True))
-        if isinstance(params, SparseFit)
-        else []
-    )
-
-
 def patch_responses(
-    config: Any, params: Any, test: Split, log_probs: Float[np.ndarray, "N K"]
+    insights: Insights, test: Split, log_probs: Float[np.ndarray, "N K"]
 ) -> list[dict[str, Any]]:
     """For an image of each class: w[p] g(x[p]) for the predicted class, less the classes' mean."""
-    layers, rows = _layers(params), np.unique(test.labels, return_index=True)[1][:_MOST_RESPONSES]
-    if not (len(rows) and layers and isinstance(layers[-1].kernel, SummedPatchKernel)):
+    rows = np.unique(test.labels, return_index=True)[1][:_MOST_RESPONSES]
+    if len(rows) == 0 or insights.patch_responses is None:
         return []
-    params, pixels = jax.device_get(params), test.images[rows] / np.float32(255)
-    if isinstance(params, SparseFit):
-        if isinstance(params.posterior.features, OrbitFeatures):
-            return []  # The prediction is a mean over warps, whose patches do not line up.
-        maps = jax.jit(gp.SparsePosterior.patch_responses)(params.posterior, 2 * pixels - 1)
-    elif type(config).make_classifier is GPConfig.make_classifier:
-        keys = jax.random.split(jax.random.key(0), len(rows))
-        maps = jax.jit(gp.DeepGP.patch_responses)(params, keys, pixels)
-    else:
-        return []  # A user's own classifier may scale the pixels in any way.
-    maps, predicted = np.asarray(maps), log_probs[rows].argmax(1)
-    maps = maps[np.arange(len(rows)), :, :, predicted] - maps.mean(3)
-    if (weights := _layers(params)[-1].kernel.weights) is not None:
-        maps *= weights
+    if not isinstance(kernel := insights.layers[-1].kernel, SummedPatchKernel):
+        return []
+    maps = np.asarray(insights.patch_responses(test.images[rows]))
+    predicted = log_probs[rows].argmax(axis=1)
+    maps = maps[np.arange(len(rows)), :, :, predicted] - maps.mean(axis=3)
+    if kernel.weights is not None:
+        maps *= np.asarray(kernel.weights)
     return [
         {"image": test.images[row], "predicted": label, "map": pictures.signed(each)}
         for row, label, each in zip(rows, predicted, maps, strict=True)

@@ -9,7 +9,7 @@ from PIL import Image
 from launch.data import arrays, decoding
 from launch.data.arrays import Images, Pictures
 from launch.data.examples import Examples, Pixels
-from launch.inference.predictor import Predictor
+from launch.inference.trained import Trained
 from launch.runtime.console import UserError
 from launch.runtime.storage import replacing
 from launch.workdir.grids import as_image
@@ -20,9 +20,9 @@ def require_empty(folder: Path) -> None:
         raise UserError(f"--maps must be a new or empty folder, and {folder} is not.")
 
 
-def write(folder: Path, predictor: Predictor, source: Images, prepared: Pixels) -> None:
+def write(folder: Path, trained: Trained, source: Images, prepared: Pixels) -> None:
     """ID.png for each image, at its own size. One of over 8 bits is shown as it was prepared."""
-    taken, maps = set(), predictor.maps(prepared)
+    taken, maps = set(), trained.maps(prepared)
     for row, name in enumerate(arrays.ids_of(source)):
         is_file = isinstance(source, Pictures)
         pixels = decoding.pixels(source, row, 1 << 30)[0] if is_file else source[row]  # type: ignore[arg-type, index]
@@ -33,18 +33,18 @@ def write(folder: Path, predictor: Predictor, source: Images, prepared: Pixels) 
         name += f".{row}" * (name.casefold() in taken)
         taken.add(name.casefold())
         with replacing(folder / f"{name}.png") as file:
-            Image.fromarray(predictor.overlay(pixels, maps[row])).save(file, "PNG")
+            Image.fromarray(trained.overlay(pixels, maps[row])).save(file, "PNG")
 
 
 def cards(
-    predictor: Predictor, shown: Examples, train: Examples, labels: np.ndarray | None = None
+    trained: Trained, shown: Examples, train: Examples, labels: np.ndarray | None = None
 ) -> list[dict[str, Any]]:
     """Each image's overlay and nearest training images, if the model has those."""
-    if not (predictor.has_maps and len(shown)):
+    if not (trained.has_maps and len(shown)):
         return [{}] * len(shown)
     return [
-        {"overlay": predictor.overlay(image, values), "nearest": train.take(rows[rows >= 0])}
+        {"overlay": trained.overlay(image, values), "nearest": train.take(rows[rows >= 0])}
         for image, values, rows in zip(
-            shown.images, *predictor.explain(shown.images, labels), strict=True
+            shown.images, *trained.explain(shown.images, labels), strict=True
         )
     ]

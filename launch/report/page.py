@@ -1,11 +1,8 @@
 """Gathers what page.html shows, and writes the report."""
 
-import dataclasses
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
-import jinja2
 import numpy as np
 import scipy
 from jaxtyping import Float, Int
@@ -13,12 +10,15 @@ from jaxtyping import Float, Int
 from bda_jax.metrics import diagnostics
 from bda_jax.metrics.scores import outcomes
 from launch.data.arrays import Split
-from launch.data.examples import Examples
-from launch.report import gp_layers, learning, overlays, pictures, plots, uncertainty_sections
+from launch.data.examples import Dataset, Examples
+from launch.inference.predictor import Predictor
+from launch.inference.results import Scored
+from launch.inference.trained import Evaluation
+from launch.report import gp_layers, learning, overlays, plots, rendering, uncertainty_sections
 from launch.report.run import Run, cards
-from launch.runtime.console import notice
-from launch.runtime.storage import replacing, write_json
+from launch.runtime.storage import write_json
 from launch.training.sample_watch import one_of_each, rows_by_class
+from launch.workdir.folder import Workdir
 
 _FEW_CLASSES = 20
 """Up to here, the confusion matrix names its classes and each class gets more pictures."""
@@ -27,18 +27,6 @@ _MOST_MISTAKES = 24
 _MOST_NOVEL = 4
 _MOST_CONFUSIONS = 12
 
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("launch.report", "."),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-)
-_TEMPLATES.filters["thumbnail"] = pictures.thumbnail
-_TEMPLATES.filters["enlarged"] = pictures.enlarged
-
-
-def _has_generator(run: Run) -> bool:
-    return bool(run.predictor.state and run.predictor.model.algorithm.sample)
-
 
 def _gallery(run: Run) -> list[dict[str, Any]]:
     """Training images of each class, and what the generator, if any, makes when given them."""
@@ -46,25 +34,21 @@ def _gallery(run: Run) -> list[dict[str, Any]]:
     per_class = 8 if num_classes <= _FEW_CLASSES else 3
     rows = rows_by_class(train, min(num_classes, _MOST_PICTURED_CLASSES), per_class)
     samples = Split(train.images[:0], train.labels[:0])
-    if _has_generator(run):
-        sources = one_of_each(np.arange(len(rows)).repeat(per_class), train)
-        samples = run.predictor.model.sampler()(run.predictor.state, sources)
+    if sampler := run.predictor.model.sampler:
+        samples = sampler.draw(0, one_of_each(np.arange(len(rows)).repeat(per_class), train))
     return [
         {"real": train.images[row], "generated": samples.images[samples.labels == k][:per_class]}
         for k, row in enumerate(rows)
     ]
 
 
-def _learned_ranges(run: Run) -> dict[str, dict[str, float]]:
-    """What the config says of its trained generator, by class name and then by title."""
-    if not (run.predictor.state and run.predictor.state.generator):
+def _by_class(columns: Mapping[str, list[float]], names: Sequence[str]) -> dict[str, Any]:
+    """From each title's values to each class's."""
+    if not columns:
         return {}
-    params = jax.device_get(run.predictor.state.generator.params)
-    columns = run.predictor.model.config.describe_generator(params, run.predictor.record.task)
     return {
         name: {title: float(values[k]) for title, values in columns.items()}
-        for k, name in enumerate(run.data.description.class_names)
-        if columns
+        for k, name in enumerate(names)
     }
 
 
@@ -78,19 +62,39 @@ def _stage(log_probs: Float[np.ndarray, "N K"], examples: Examples) -> dict[str,
     }
 
 
-def _cards(run: Run) -> dict[str, Any]:
-    """The most confident mistakes and the most novel images, which are explained in one batch."""
-    examples, log_probs, novelty = *run.scored[:2], run.scored.novelty
-    wrong = np.flatnonzero(log_probs.argmax(axis=1) != examples.labels)
+def _worst_mistakes(scored: Scored) -> Int[np.ndarray, " M"]:
+    """The rows of the most confident mistakes."""
+    wrong = np.flatnonzero(scored.log_probs.argmax(axis=1) != scored.examples.labels)
     # By the rest's probability, which still differs where the top one has rounded to 1.
-    remainder = np.logaddexp.reduce(np.sort(log_probs[wrong], axis=1)[:, :-1], axis=1)
-    rows = worst = wrong[np.argsort(remainder, kind="stable")[:_MOST_MISTAKES]]
-    if novelty is not None and run.predictor.has_maps:
-        rows = np.append(worst, np.argsort(-novelty, kind="stable")[:_MOST_NOVEL])
+    remainder = np.logaddexp.reduce(np.sort(scored.log_probs[wrong], axis=1)[:, :-1], axis=1)
+    return wrong[np.argsort(remainder, kind="stable")[:_MOST_MISTAKES]]
+
+
+def _explained(run: Run, scored: Scored, rows: Int[np.ndarray, " M"]) -> list[dict[str, Any]]:
+    examples, log_probs = scored.examples, scored.log_probs
     labels = log_probs[rows].argmax(axis=1)
     extras = overlays.cards(run.predictor, examples.take(rows), run.data.train, labels)
-    shown = [a | b for a, b in zip(cards(rows, log_probs, examples), extras, strict=True)]
+    return [a | b for a, b in zip(cards(rows, log_probs, examples), extras, strict=True)]
+
+
+def _cards(run: Run) -> dict[str, Any]:
+    """The most confident mistakes and the most novel images, which are explained in one batch."""
+    rows = worst = _worst_mistakes(run.scored)
+    if run.scored.novelty is not None and run.predictor.has_maps:
+        rows = np.append(worst, np.argsort(-run.scored.novelty, kind="stable")[:_MOST_NOVEL])
+    shown = _explained(run, run.scored, rows)
     return {"mistakes": shown[: len(worst)], "most_novel": shown[len(worst) :]}
+
+
+def _chosen(run: Run) -> dict[str, Any] | None:
+    """The images that were picked for labelling, which no score counts."""
+    if (chosen := run.scored.chosen) is None:
+        return None
+    return {
+        "count": len(chosen.examples),
+        "wrong": int(np.sum(chosen.log_probs.argmax(axis=1) != chosen.examples.labels)),
+        "mistakes": _explained(run, chosen, _worst_mistakes(chosen)),
+    }
 
 
 def _commonest_confusions(counts: Int[np.ndarray, "K K"]) -> list[tuple[int, int]]:
@@ -122,44 +126,29 @@ def _scores(run: Run) -> dict[str, Any]:
     } | _cards(run)
 
 
-def _contents(run: Run) -> dict[str, Any]:
-    config, fit, names = (
-        run.predictor.record.choice.config,
-        run.predictor.fit,
-        run.predictor.class_names,
-    )
-    params = fit or run.predictor.state.classifier.params
-    return (_scores(run) if len(run.scored.examples) else {"scores": None}) | {
-        "name": run.workdir.path.resolve().name,
-        "settings": dataclasses.asdict(config),
-        "data": run.data,
+def write(predictor: Predictor, data: Dataset, workdir: Workdir, evaluation: Evaluation) -> None:
+    """Write report.html, and any learned_ranges.json."""
+    result, scored = evaluation
+    run = Run(predictor, data, workdir, result, scored, predictor.examined)
+    config, names = predictor.record.choice.config, predictor.class_names
+    insights = predictor.model.insights()
+    if ranges := _by_class(insights.generator_ranges, names):
+        write_json(workdir.ranges_file, ranges)
+    contents = {
         "names": names,
         "many": len(names) > _FEW_CLASSES,
-        "result": run.result,
-        "held_out": fit and config.held_out_name,
-        "has_generator": _has_generator(run),
+        "result": result,
+        "chosen": _chosen(run),
+        "held_out": insights.calibrated_by,
+        "has_generator": predictor.model.sampler is not None,
         "gallery": _gallery(run),
-        "panels": [] if fit else learning.panels(run.workdir.metrics_file),
+        "ranges": ranges,
+        "panels": learning.panels(workdir.metrics_file) if insights.has_curves else None,
         "colours": plots.COLOURS,
-        "layers": gp_layers.describe(params),
-        "ridges": gp_layers.ridge_search(params),
-        "responses": gp_layers.patch_responses(
-            config, params, run.scored.examples.split, run.scored.log_probs
-        ),
+        "layers": gp_layers.describe(insights),
+        "ridges": insights.ridges,
+        "responses": gp_layers.patch_responses(insights, scored.examples.split, scored.log_probs),
     }
-
-
-def write(run: Run) -> None:
-    """Write report.html, and any learned_ranges.json."""
-    if ranges := _learned_ranges(run):
-        write_json(run.workdir.ranges_file, ranges)
-    contents = _contents(run) | uncertainty_sections.contents(run) | {"ranges": ranges}
-    render("page.html", contents, run.workdir.report_file)
-
-
-def render(template: str, contents: dict[str, Any], path: Path) -> None:
-    html = _TEMPLATES.get_template(template).render(contents)
-    with replacing(path) as file:
-        # A file's name need not be valid Unicode.
-        file.write(html.encode(errors="backslashreplace"))
-    notice(f"The report is {path}")
+    contents |= _scores(run) if len(scored.examples) else {"scores": None}
+    contents |= uncertainty_sections.contents(run)
+    rendering.render("page.html", contents, config, data, workdir)

@@ -76,12 +76,9 @@ def _rejection(run: Run) -> dict[str, Any]:
 
 
 def _suspects(run: Run, examined: Examined) -> dict[str, Any]:
-    train = run.data.train.take(examined.rows)
-    of_label = examined.log_probs[np.arange(len(train)), train.labels]
-    doubted = np.flatnonzero(examined.log_probs.argmax(axis=1) != train.labels)
-    worst = doubted[np.argsort(of_label[doubted], kind="stable")[:_MOST_SUSPECTS]]
+    train, doubted = run.data.train.take(examined.rows), examined.doubted
     return {
-        "cards": cards(worst, examined.log_probs, train),
+        "cards": cards(doubted[:_MOST_SUSPECTS], examined.log_probs, train),
         "doubted": len(doubted),
         "examined": len(train),
         "left_out": examined.error is None,

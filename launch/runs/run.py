@@ -2,33 +2,29 @@
 
 import contextlib
 import dataclasses
-import shutil
 import time
 import zlib
 from typing import Any
 
 import jax
 
-from bda_jax import metrics
-from bda_jax._core.groups import shares
-from launch.configs import OnePassConfig, choice
+from launch.configs import choice
 from launch.configs.choice import Choice
-from launch.data import grouping
+from launch.data import manifest
 from launch.data.arrays import Source
 from launch.data.examples import Dataset, Description
-from launch.features import encoders
-from launch.fitting import fit as fitting
-from launch.inference import anomalies, calibration, results
-from launch.inference.calibration import Examined
-from launch.inference.predictor import Predictor
+from launch.features import encoders, near_copies
+from launch.inference.trained import Result, Trained
+from launch.models.base import Job
+from launch.runs.kinds import kind_of
 from launch.runtime import devices, hosts, stops
-from launch.runtime.console import UserError, notice
+from launch.runtime.console import notice
 from launch.runtime.storage import write_json
-from launch.training import run as training
-from launch.workdir import folder, logbook, own_data, record
+from launch.workdir import folder, record
 from launch.workdir.folder import Workdir
+from launch.workdir.migrations import labelling
+from launch.workdir.own_data import Begun, OwnData
 from launch.workdir.record import Record
-from launch.workdir.reference import SavedFit
 
 
 def choose(name: str, overrides: dict[str, Any]) -> Choice:
@@ -61,135 +57,89 @@ def _require_same_run(chosen: Choice, data: Dataset) -> None:
     )
 
 
+def _begun(chosen: Choice, workdir: Workdir) -> Begun | None:
+    """What the writer's workdir knows of its data, in every process."""
+    known = None
+    if devices.is_writer() and (saved := workdir.begun()):
+        workdir.require_same_settings(saved, chosen)
+        labelling.upgrade(workdir)
+        known = saved.data._asdict(), saved.first_format_version, workdir.manifest()
+    if (known := hosts.exchange(known)[0]) is None:
+        return None
+    fields, first_format_version, text = known
+    return Begun(Description(**record.with_tuples(fields)), first_format_version, text)
+
+
 def load_data(
     chosen: Choice, workdir: Workdir | None, source: Source | None = None, pool: Any = None
 ) -> Dataset:
-    begun = workdir and devices.is_writer() and workdir.begun()
-    if begun:
-        workdir.require_same_settings(begun, chosen)  # type: ignore[union-attr]
-    fields = hosts.exchange(begun.data._asdict() if begun else None)[0]
-    last = fields and Description(**record.with_tuples(fields))
-    if last and isinstance(chosen.config, OnePassConfig):
-        last = last._replace(is_split_by_group=True)
-    return own_data.load(chosen.config, last, source, pool)
+    """Read a run's data. `source` and `pool` take the place of the config's own."""
+    kind = kind_of(chosen.config)
+    path, begun = (workdir.path, _begun(chosen, workdir)) if workdir else (None, None)
+    own = OwnData(chosen.config, kind.trained.divide, path, begun, source, pool)
+    return kind.model.load_data(own)
 
 
-def _last_fit(run: Record, data: Dataset, workdir: Workdir) -> SavedFit | None:
-    if not (devices.is_writer() and (begun := workdir.begun())):
-        return None
-    try:
-        last = workdir.read_fit(begun.record(run.choice))
-    except UserError as error:
-        notice(f"Fitting again. {error}")
-        return None
-    if last:
-        fitting.require_overlap(last, data, workdir)
-    return last
+def admitted(chosen: Choice, data: Dataset, workdir: Workdir, overwrite: bool = False) -> Record:
+    """Return the record of a run that starts or goes on in the workdir, or refuse the run."""
+    new = Record.new(chosen, data.description)
+    if (begun := workdir.admit(chosen)) is None:
+        return new
+    return kind_of(chosen.config).model.admit(begun, new, data, workdir, overwrite)
 
 
-def _fitted(
-    run: Record, data: Dataset, workdir: Workdir | None, started: float
-) -> tuple[Predictor, Dataset]:
-    last = workdir and _last_fit(run, data, workdir)
-    if workdir and devices.is_writer() and not last:
+def _list_images(run: Record, data: Dataset, workdir: Workdir) -> None:
+    """Write examples.csv before a run learns, unless it describes a model that is still there."""
+    begun = workdir.begun()
+    if begun is None:
         workdir.write(run)
-    encoder, begun = encoders.encoder_of(run.choice.config, run.task), time.perf_counter()
-    data = fitting.grouped(data, encoder)
-    if last and last.reference and fitting.is_current(last, data) and not hosts.several():
-        notice("The data are as they were, so the run's fit stands.")
-        fitted = last.fitted
-    else:
-        del last
-        fitted = fitting.fit(run, data, encoder, workdir, (started, begun))
-    predictor = Predictor(run, fitted)
-    predictor.encoder = encoder
-    return predictor, fitting.with_twins(data, fitted.fit)
-
-
-def _trained(run: Record, data: Dataset, workdir: Workdir | None, started: float) -> Predictor:
-    if workdir:
-        run, model, checkpoint = training.train(run, data, workdir, started)
-    else:
-        model, checkpoint = training.in_memory(run, data)
-    if model.config.calibrate and not checkpoint.temperature:
-        if len(val := data.unseen(data.val)):
-            log_probs = model.log_probs(checkpoint.state, val.images)
-            temperature = metrics.fit_temperature(log_probs, val.labels, shares(val.groups))
-            checkpoint = checkpoint._replace(temperature=temperature)
-        else:
-            notice("Warning: without validation images, the probabilities stay uncalibrated.")
-    predictor = Predictor(run, checkpoint)
-    predictor.model = model
-    return predictor
+    if begun is None or begun.data.fingerprint == data.description.fingerprint:
+        workdir.write_manifest(manifest.serialised(data, run.choice.config))
 
 
 def learn(
     run: Record, data: Dataset, workdir: Workdir | None = None, started: float | None = None
-) -> tuple[Predictor, Dataset, Examined]:
-    """The calibrated classifier, and the data with all their groups."""
-    started = started or time.perf_counter()
-    if isinstance(run.choice.config, OnePassConfig):
-        predictor, data = _fitted(run, data, workdir, started)
-    else:
-        predictor = _trained(run, data, workdir, started)
-    if predictor.finds_anomalies:
-        anomalies.calibrate(predictor, data)
-        rows, log_probs, _ = predictor.fit.held_out()  # type: ignore[union-attr]
-        return predictor, data, Examined(rows, log_probs, None)
-    grouping.announce_seen(data)
-    predictor.saved_reference, examined = calibration.calibrated(
-        predictor.scorer, run.choice.config, predictor.fit, data
-    )
-    return predictor, data, examined
+) -> tuple[Trained, Dataset]:
+    """Return the trained model with its thresholds, and the data with their final groups."""
+    config, encoding_started = run.choice.config, time.perf_counter()
+    kind, encoder = kind_of(config), encoders.encoder_of(config, run.task)
+    data = near_copies.settled(data, config, encoder)
+    if workdir and devices.is_writer():
+        _list_images(run, data, workdir)
+    job = Job(run, data, encoder, workdir, started or encoding_started, encoding_started)
+    trained = kind.trained.calibrated(kind.model.learn(job), data)
+    trained.workdir = workdir
+    return trained, data
 
 
-def _save(predictor: Predictor, workdir: Workdir, result: dict[str, Any]) -> None:
-    """At no moment does a result describe another model than the saved one."""
+def _save(trained: Trained, data: Dataset, workdir: Workdir, result: Result) -> None:
+    """At no moment does a result or a list of images describe another model than the saved one."""
     for path in workdir.final_files:
         path.unlink(missing_ok=True)
-    predictor.save(workdir)
-    if fit := predictor.fit:
-        workdir.sums_file.unlink(missing_ok=True)
-        shutil.rmtree(workdir.checkpoints, ignore_errors=True)  # Format 2's model.
-        logbook.rewind(workdir, predictor.step - 1)
-        figures = {
-            k: v for k, v in result.items() if k.startswith("val_") or k.endswith("_seconds")
-        }
-        logbook.append(
-            workdir, predictor.step, figures | predictor.record.choice.config.describe_fit(fit)
-        )
+    listed, path = manifest.serialised(data, trained.record.choice.config), workdir.manifest_file
+    if path.exists() and path.read_bytes() != listed:
+        path.unlink()
+    trained.save(workdir)
+    if not path.exists():
+        workdir.write_manifest(listed)
+    trained.model.finish(workdir, result)
     write_json(workdir.result_file, result)
 
 
-def _finished(
-    predictor: Predictor, data: Dataset, workdir: Workdir, examined: Examined
-) -> dict[str, Any]:
-    """The result. The writer saves it with the model, and then writes the report."""
-    scored: Any = (anomalies.scored if predictor.finds_anomalies else results.held_out)(
-        predictor, data
-    )
-    if predictor.finds_anomalies:
-        result = anomalies.result(predictor, data, scored)
-    else:
-        result = results.result(predictor, scored, results.validated(predictor, data), data.train)
-    if devices.is_writer():
-        _save(predictor, workdir, result)
-        from launch.report import anomaly_page, page  # Matplotlib is slow to import.
-
-        if predictor.finds_anomalies:
-            anomaly_page.write(predictor, data, workdir, result, scored)
-        else:
-            page.write(page.Run(predictor, data, workdir, result, scored, examined))
-    return result
-
-
 def train(
-    chosen: Choice, workdir: Workdir, source: Source | None = None, pool: Any = None
-) -> tuple[Predictor, dict[str, Any]]:
+    chosen: Choice,
+    workdir: Workdir,
+    source: Source | None = None,
+    pool: Any = None,
+    overwrite: bool = False,
+) -> tuple[Trained, Result]:
     """Bring the run in `workdir` to its end, and write its result and its report.
 
-    Every process of a run calls it, and only the writer opens `workdir`. `source` and `pool` take
-    the place of the config's own.
+    Every process of a run calls it, and only the writer opens `workdir`.
+
+    Args:
+        source: Takes the place of `config.data`, as `pool` does of `config.unlabelled`.
+        overwrite: Fit again even if most of the last fit's images are gone.
     """
     started = time.perf_counter()
     # One of several processes cannot just end on a signal, even when it has nothing to save.
@@ -206,9 +156,12 @@ def train(
         run = Record.new(chosen, data.description)
         if devices.is_writer():
             stack.enter_context(workdir.locked())
-            run = workdir.admit(chosen, data.description)
-        predictor, data, examined = learn(run, data, workdir, started)
-        result = _finished(predictor, data, workdir, examined)
+            run = admitted(chosen, data, workdir, overwrite)
+        trained, data = learn(run, data, workdir, started)
+        evaluation = trained.evaluated(data)
+        if devices.is_writer():
+            _save(trained, data, workdir, evaluation.result)
+            kind_of(chosen.config).write_report(trained, data, workdir, evaluation)
         if status := stops.status():
             raise SystemExit(status)
-    return predictor, result
+    return trained, evaluation.result

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from collections.abc import Iterator
 
 from tqdm import tqdm
 
@@ -21,6 +22,17 @@ def mute() -> None:
     """Print only errors from now on, since another process of the run prints the same."""
     global _muted
     _muted = True
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """Print no notice inside this block."""
+    global _muted
+    before, _muted = _muted, True
+    try:
+        yield
+    finally:
+        _muted = before
 
 
 def notice(message: str) -> None:

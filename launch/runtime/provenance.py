@@ -33,3 +33,18 @@ def remember(subject: str, file: Path) -> None:
 def is_unchanged(subject: str, file: Path) -> bool | None:
     """Whether `file` has the contents that were remembered for `subject`; None if none were."""
     return _mark(subject).read_bytes() == _digest(file) if _mark(subject).exists() else None
+
+
+def _by_content(file: Path) -> str:
+    return f"output {_digest(file).hex()}"
+
+
+def remember_output(file: Path) -> None:
+    """Remember a command's output by its path, and by its content in case it moves."""
+    remember(str(file.resolve()), file)
+    remember(_by_content(file), file)
+
+
+def is_output(file: Path) -> bool | None:
+    """Whether `file` is an unchanged output; None if no output is known to have been there."""
+    return is_unchanged(_by_content(file), file) or is_unchanged(str(file.resolve()), file)

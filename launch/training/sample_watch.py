@@ -12,7 +12,7 @@ from launch.data.examples import Dataset
 from launch.runtime import devices
 from launch.runtime.console import notice
 from launch.runtime.storage import replacing
-from launch.training.model import Model
+from launch.training.compiled import Compiled
 from launch.workdir.folder import Workdir
 from launch.workdir.grids import write_grid
 
@@ -40,7 +40,7 @@ def one_of_each(labels: Int[np.ndarray, " N"], train: Split, seed: int = 0) -> S
 class SampleWatch:
     """Draws the same noise at every evaluation, so that grids can be compared over a run."""
 
-    def __init__(self, model: Model, data: Dataset, workdir: Workdir) -> None:
+    def __init__(self, model: Compiled, data: Dataset, workdir: Workdir) -> None:
         train, self._names = data.train.split, data.description.class_names
         num_classes = min(model.task.num_classes, _MOST_CLASSES)
         per_class = 20 if num_classes <= 20 else 10

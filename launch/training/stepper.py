@@ -12,7 +12,7 @@ from launch.data import feed, limits
 from launch.data.arrays import Split
 from launch.runtime import devices
 from launch.runtime.console import LESS_MEMORY, UserError
-from launch.training.model import CompiledSteps, Model
+from launch.training.compiled import Compiled, CompiledSteps
 
 
 def available_bytes(state_bytes: int) -> int:
@@ -41,7 +41,7 @@ def require_memory(lowered: Any, task: Task) -> None:
 class Stepper:
     """`stepper(state, steps)` dispatches a range of steps, and donates `state`."""
 
-    def __init__(self, model: Model, train: Split) -> None:
+    def __init__(self, model: Compiled, train: Split) -> None:
         self._model, self._config = model, model.config
         unlabelled = model.config.unlabelled_per_batch if model.task.num_unlabelled else 0
         self._batches = feed.choose(train, model.config.batch_size, model.config.seed, unlabelled)

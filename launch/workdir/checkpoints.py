@@ -1,12 +1,11 @@
 """Orbax checkpoints: one folder for each saved step, with the state's leaves by their paths.
 
-Orbax loads some damaged arrays without an error, so each array has a checksum. Format 1 has none.
+Orbax loads some damaged arrays without an error, so each array has a checksum.
 """
 
 import contextlib
 import json
 import logging
-import mmap
 import os
 import re
 import shutil
@@ -22,13 +21,14 @@ import jax
 import numpy as np
 from absl.logging import get_absl_logger
 
-from bda_jax import TrainState
+from bda_jax import Learner, TrainState
 from launch.runtime.console import UserError, notice
+from launch.workdir.migrations import unchecked
 
 DIVERGED = "Earlier checkpoints are kept. A lower learning rate, in a new workdir, may help."
 _KEPT = 2
 _ITEM = "state"
-"""The subfolder with a step's arrays. In format 1 they are in the step's own folder."""
+"""The subfolder with a step's arrays and their checksums."""
 _CHECKSUMS = "checksums"
 _MISREAD = re.compile(r"[^\w ./+=,-]|\.__lock|^/(gs|s3|az)/")
 """What Orbax or TensorStore may take for a URL, a separator or a lock in a path."""
@@ -36,22 +36,32 @@ _MISREAD = re.compile(r"[^\w ./+=,-]|\.__lock|^/(gs|s3|az)/")
 Arrays = dict[str, np.ndarray]
 
 
-class Checkpoint(NamedTuple):
-    """The state, and the scalars that are saved with it.
+class Snapshot(NamedTuple):
+    """A `TrainState`, or its leaves by their names, and the times that are saved with it.
 
     Attributes:
         train_seconds: Device time spent in training steps.
-        wall_seconds: Elapsed time, with loading, compiling and scoring. None in format 1.
-        temperature: Only at the last step of a calibrated run, and None in format 1.
+        wall_seconds: Elapsed time, with loading, compiling and scoring; None if it is not known.
     """
 
-    state: TrainState
+    state: Any
     train_seconds: float
     wall_seconds: float | None = None
-    temperature: float | None = None
 
 
-_SCALARS = Checkpoint._fields[1:]
+_SCALARS = Snapshot._fields[1:]
+_OF_OPTIMIZER = re.compile(r"[a-z]+-optimizer_state\b")
+
+
+def without_optimizers(state: TrainState) -> TrainState:
+    def is_learner(part: Any) -> bool:
+        return isinstance(part, Learner)
+
+    return jax.tree.map(
+        lambda part: part._replace(optimizer_state=None) if is_learner(part) else part,
+        state,
+        is_leaf=is_learner,
+    )
 
 
 def named_leaves(state: Any) -> dict[str, Any]:
@@ -167,7 +177,7 @@ def _write(folder: Path, step: int, arrays: Arrays) -> None:
             items = ocp.args.Composite(**{_ITEM: ocp.args.PyTreeSave(arrays)})
             manager.save(step, args=items, force=True)
         arrays.clear()
-        read(folder / str(step), set(checksums))
+        read(folder / str(step))
     except MemoryError:
         raise
     except Exception as error:  # Orbax raises many kinds.
@@ -191,7 +201,7 @@ class Saver:
         self._thread = ThreadPoolExecutor(1, "checkpoints")
         self._pending: Future[None] | None = None
 
-    def save(self, checkpoint: Checkpoint) -> None:
+    def save(self, checkpoint: Snapshot) -> None:
         """Return as soon as the state is copied, so that the next step may donate it."""
         self.wait()
         _orbax()  # Two threads that import at once can see each other's unfinished modules.
@@ -200,7 +210,7 @@ class Saver:
         arrays = {name: np.array(leaf) for name, leaf in leaves.items()}
         scalars = zip(_SCALARS, checkpoint[1:], strict=True)
         arrays |= {name: np.array(value, float) for name, value in scalars if value is not None}
-        step = int(checkpoint.state.step)
+        step = int(arrays["step"])
         self._pending = self._thread.submit(_write, self._folder, step, arrays)
 
     def wait(self) -> None:
@@ -223,18 +233,9 @@ class Saver:
                 notice(f"Warning: {error}")
 
 
-def _require_no_zeroed_block(path: Path) -> None:
-    """Format 1's files are compressed, so a long run of zeros is a block that a crash has lost."""
-    files = (file for file in path.rglob("*") if file.is_file() and ".npz" not in file.name)
-    for file in (file for file in files if file.stat().st_size):
-        with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as m:
-            if m.find(bytes(512)) >= 0:
-                raise ValueError(f"{file.name} has a block of zeros")
-
-
 @_without_orbax_logs()
-def read(path: Path, names: set[str] | None = None) -> Arrays:
-    """Those of the named arrays that a step's folder has, or else all of them, verified."""
+def read(path: Path, with_optimizers: bool = True) -> Arrays:
+    """Read and verify the arrays in a step's folder."""
     ocp, (handler, alone) = _orbax(), _handler_and_processes()
     has_checksums = (path / _ITEM).is_dir()
     with (
@@ -242,12 +243,12 @@ def read(path: Path, names: set[str] | None = None) -> Arrays:
         ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer,
     ):
         stored = checkpointer.metadata(item).item_metadata.tree.keys()
-        present = set(stored) if names is None else (names | {_CHECKSUMS}) & stored
+        present = {name for name in stored if with_optimizers or not _OF_OPTIMIZER.match(name)}
         as_numpy = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in present}
         wanted = ocp.args.PyTreeRestore(dict.fromkeys(present, 0), as_numpy, partial_restore=True)
         arrays = checkpointer.restore(item, args=wanted)
     if not has_checksums:
-        _require_no_zeroed_block(path)
+        unchecked.require_no_zeroed_block(path)
         if fault := _not_finite(arrays):  # No such value was ever saved.
             raise ValueError(fault)
         return arrays
@@ -259,31 +260,46 @@ def read(path: Path, names: set[str] | None = None) -> Arrays:
     return arrays
 
 
-def restore(folder: Path, template: TrainState) -> Checkpoint | None:
-    """The newest readable checkpoint, with the template's leaves; None if none is."""
-    steps, expected = saved_steps(folder), named_leaves(template)
+def newest(folder: Path, with_optimizers: bool = True) -> Arrays | None:
+    """Read the arrays of the newest checkpoint that is whole; None if there is none."""
+    steps = saved_steps(folder)
     for path in (folder / str(step) for step in steps):
         try:
-            arrays = read(path, {*expected, *_SCALARS})
+            return read(path, with_optimizers)
         except MemoryError:
             raise
         except Exception as error:  # Orbax raises many kinds.
             if saved_steps(folder)[:1] != steps[:1]:  # A live run has replaced it.
-                return restore(folder, template)
+                return newest(folder, with_optimizers)
             notice(f"Skipping the damaged checkpoint {path}: {_briefly(error)}")
-            continue
-        for name, leaf in expected.items():
-            if (found := _type_of(arrays.get(name))) != _type_of(leaf):
-                raise UserError(
-                    f"{path} does not fit the model: {name} is {found}, not {_type_of(leaf)}."
-                )
-        state = jax.tree.unflatten(jax.tree.structure(template), map(arrays.get, expected))
-        scalars = {name: float(arrays[name]) for name in _SCALARS if name in arrays}
-        return Checkpoint(state, **scalars)
     # A lone checkpoint is the first, and starting again loses one interval. More would be lost.
     if len(steps) > 1:
         raise UserError(f"No checkpoint in {folder} can be read. Move it away to start again.")
     return None
+
+
+def snapshot_of(arrays: Arrays) -> Snapshot:
+    """Part a checkpoint's arrays into the state's leaves and the times."""
+    leaves = {name: array for name, array in arrays.items() if name not in _SCALARS}
+    return Snapshot(leaves, **{name: float(arrays[name]) for name in _SCALARS if name in arrays})
+
+
+def filled(template: TrainState, arrays: Arrays) -> TrainState:
+    """Return the state that has the template's structure, and the arrays of its leaves' names."""
+    expected = named_leaves(template)
+    for name, leaf in expected.items():
+        if (found := _type_of(arrays.get(name))) != _type_of(leaf):
+            raise UserError(
+                f"The checkpoint does not fit the model: {name} is {found}, not {_type_of(leaf)}."
+            )
+    return jax.tree.unflatten(jax.tree.structure(template), map(arrays.get, expected))
+
+
+def restore(folder: Path, template: TrainState) -> Snapshot | None:
+    """Read the newest checkpoint that is whole into the template; None if there is none."""
+    if (arrays := newest(folder)) is None:
+        return None
+    return snapshot_of(arrays)._replace(state=filled(template, arrays))
 
 
 def _briefly(error: Exception) -> str:

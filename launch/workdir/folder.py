@@ -12,14 +12,15 @@ from typing import Any
 import filelock
 from absl import flags
 
-from launch.configs import OnePassConfig, choice
+from launch.configs import choice
 from launch.configs.choice import Choice
-from launch.data.examples import Description
+from launch.data import manifest, page_labels
 from launch.runtime import provenance
 from launch.runtime.console import UserError, notice
 from launch.runtime.storage import local_path, remove_partials, replacing, write_json
 from launch.workdir import checkpoints, record, trees
 from launch.workdir.migrations import fits as former_fits
+from launch.workdir.migrations import references
 from launch.workdir.migrations import settings as former_settings
 from launch.workdir.record import Record
 from launch.workdir.reference import Reference, SavedFit
@@ -45,8 +46,9 @@ class Workdir:
         self.model_file = self.path / "model.npz"
         self.sums_file = self.path / "sums.npz"
         self.classes_file = self.path / "classes.npy"
-        self.labels_file = self.path / "labels.csv"
-        self.labelling_file = self.path / "labelling" / "state.json"
+        self.labels_file = self.path / page_labels.TABLE
+        self.labelling_file = self.path / page_labels.STATE
+        self.manifest_file = self.path / "examples.csv"
         self.config_file = self.path / "config.json"
         self.code_file = self.path / "config.py"
         self.metrics_file = self.path / "metrics.jsonl"
@@ -71,8 +73,8 @@ class Workdir:
         except filelock.Timeout:
             raise UserError(f"Another process is training in {self.path}.") from None
         with lock:
-            written = self.config_file, self.code_file, self.metrics_file, self.samples / "*"
-            for path in *written, *self.final_files:
+            written = self.config_file, self.code_file, self.metrics_file, self.manifest_file
+            for path in *written, self.samples / "*", *self.final_files:
                 remove_partials(path)
             yield
 
@@ -94,7 +96,8 @@ class Workdir:
     def owns(self, path: Path) -> bool:
         """Whether that is one of the run's own files, or would be."""
         own = [self.config_file, self.code_file, self.metrics_file, self.model_file, self.sums_file]
-        own += [self.classes_file, self.labels_file, self.checkpoints, *self.final_files]
+        own += [self.classes_file, self.labels_file, self.labelling_file, self.manifest_file]
+        own += [self.checkpoints, *self.final_files]
         return any(path.resolve().is_relative_to(one.resolve()) for one in own)
 
     def _code_subject(self, original_file: object) -> str:
@@ -113,49 +116,57 @@ class Workdir:
         return parsed.record(parsed.choice(self.code_file))
 
     def write(self, run: Record) -> None:
-        write_json(self.config_file, content := record.as_json(run))
+        write_json(self.config_file, content := record.as_json(run, self.path))
         if run.choice.file:
             with replacing(self.code_file) as file:
                 file.write(run.choice.file.read_bytes())
             if run.choice.original_file is None:
                 provenance.remember(self._code_subject(content["config_file"]), self.code_file)
 
-    def _refuse(self, differences: list[str]) -> None:
+    def refuse(self, differences: list[str]) -> None:
         if differences:
             raise UserError(
                 f"{self.path} holds another run: {'; '.join(differences)}. Choose a new workdir."
             )
 
     def require_same_settings(self, saved: record.Parsed, chosen: Choice) -> None:
-        self._refuse(record.differences(saved, self.code_file, chosen))
+        self.refuse(record.differences(saved, self.code_file, chosen))
 
-    def admit(self, chosen: Choice, data: Description) -> Record:
-        """The record of a run that starts or goes on here. Other settings are refused.
+    def admit(self, chosen: Choice) -> Record | None:
+        """Return the record of the run that has begun here, if any. Other settings are refused.
 
-        So are other data, unless the fit is in closed form.
+        So is a folder in which a run would write over someone's files.
         """
-        new = Record.new(chosen, data)
         if not self.config_file.exists():
             ours = [self.checkpoints, self.metrics_file, self.result_file, self.code_file]
-            ours.append(self.model_file)
+            ours += [self.model_file, self.manifest_file]
             if taken := [path for path in ours if path.exists() and path.absolute() != chosen.file]:
                 raise UserError(
                     f"{taken[0]} exists, but config.json does not. Choose a new workdir."
                 )
-            return new
+            return None
         saved = record.parse(self.config_file)
+        self.manifest()  # Refuses a file of that name which is someone's own.
         if not self._has_progress():
-            return new  # Nothing was saved, perhaps not even the copy of the config file.
+            return None  # Nothing was saved, perhaps not even the copy of the config file.
         self.require_same_settings(saved, chosen)
-        if isinstance(chosen.config, OnePassConfig):
-            return new._replace(first_format_version=saved.first_format_version)
-        self._refuse(record.data_differences(saved, data))
-        if saved.platform != new.platform and chosen.config.precision == "auto":
-            notice(
-                f"The run moves from {saved.platform} to {new.platform}: networks compute in "
-                "bfloat16 on an accelerator and in float32 on a CPU."
+        return saved.record(chosen)
+
+    def manifest(self) -> str | None:
+        """The text of examples.csv, if there is one."""
+        if not self.manifest_file.exists():
+            return None
+        text = self.manifest_file.read_bytes().decode("utf-8-sig", "replace")
+        if not text.startswith(manifest.HEADER):
+            raise UserError(
+                f"{self.manifest_file} is not the run's list of its images. Move it away, and the "
+                "run writes its own."
             )
-        return saved.record(chosen)._replace(data=data, platform=new.platform)
+        return text
+
+    def write_manifest(self, content: bytes) -> None:
+        with replacing(self.manifest_file) as file:
+            file.write(content)
 
     def result(self, step: int) -> dict[str, Any]:
         """The object in result.json if the run finished at `step`, or else an empty one."""
@@ -176,29 +187,23 @@ class Workdir:
         """Beside the checkpoint's arrays, so that a run gains it without writing those again."""
         return self.checkpoints / str(step) / "uncertainty.npz"
 
-    def read_reference(self, step: int) -> Reference | None:
+    def read_reference(self, step: int) -> Reference:
+        """That of a run of gradient steps; the default one if it has not finished."""
         try:
             return former_fits.reference(trees.read(self.reference_file(step)))
         except FileNotFoundError:
-            return None
+            return Reference()
         except UserError as error:
             notice(f"Skipping a damaged file. {error}")
-            return None
+            return Reference()
 
     def read_fit(self, run: Record) -> SavedFit | None:
         """A closed-form run's model; None if it has not finished."""
-        if self.model_file.exists():
-            saved = trees.read(self.model_file)
-            fit = former_fits.upgraded(saved.fitted.fit)
-            return saved._replace(fitted=saved.fitted._replace(fit=fit))
-        if (steps := checkpoints.saved_steps(self.checkpoints))[:1] != [run.schedule_steps]:
-            return None
-        try:
-            arrays = checkpoints.read(self.checkpoints / str(steps[0]))
-        except Exception as error:  # Orbax raises many kinds.
-            raise UserError(f"{self.checkpoints} is damaged: {error!r:.200}.") from None
-        fitted = former_fits.fitted(arrays, run.choice.config, run.task)
-        return SavedFit(run.data, fitted, self.read_reference(steps[0]))
+        if not self.model_file.exists():
+            return references.fit_in_checkpoint(self.checkpoints, run, self.read_reference)
+        saved = trees.read(self.model_file)
+        fit = former_fits.upgraded(saved.fitted.fit)
+        return saved._replace(fitted=saved.fitted._replace(fit=fit))
 
 
 def resolve(name: str, overrides: dict[str, Any], folder: str | None) -> tuple[dict[str, Any], str]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-import re
+import glob
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, Self
@@ -11,12 +11,19 @@ from absl import flags
 
 from launch.runtime import provenance
 from launch.runtime.console import UserError
-from launch.runtime.storage import local_path, replacing
+from launch.runtime.storage import local_path, remove_partials, replacing
 from launch.workdir.folder import Workdir
 
-_OWN_HEADINGS = re.compile(
-    rb"(\xef\xbb\xbf)?id(,label,suggested,suspicion|,(label,confidence,entropy|novelty),.*)?\r\n"
-)
+
+def require_outside_data(path: Path, flag: str, workdir: Workdir, *sources: str) -> None:
+    """Refuse to write pictures into a folder of data, where they would be read as its images."""
+    for source in filter(None, [*sources, *workdir.sources()]):
+        folder = Path(source).expanduser()
+        if folder.is_dir() and path.resolve().is_relative_to(folder.resolve()):
+            raise UserError(
+                f"{flag} lies inside {source}, where its pictures would be taken for data. "
+                "Choose a place outside that folder."
+            )
 
 
 class Output:
@@ -49,10 +56,7 @@ class Output:
             raise UserError(f"--output would overwrite the run's {path.name}. Choose another file.")
         if not (path.exists() and path.stat().st_size):
             return
-        is_ours = provenance.is_unchanged(str(path.resolve()), path)
-        if is_ours is None:  # It may be another machine's output.
-            with path.open("rb") as file:
-                is_ours = bool(_OWN_HEADINGS.fullmatch(file.readline(1 << 20))) or None
+        is_ours = provenance.is_output(path)
         for source in filter(None, [*sources, *(workdir.sources() if workdir else ())]):
             data = Path(source).expanduser()
             is_inside = is_ours is None and path.resolve().is_relative_to(data.resolve())
@@ -68,6 +72,7 @@ class Output:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[BinaryIO]:
+        remove_partials(self.path.with_name(glob.escape(self.path.name)))
         with replacing(self.path) as file:
             yield file
-        provenance.remember(str(self.path.resolve()), self.path)
+        provenance.remember_output(self.path)

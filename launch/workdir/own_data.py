@@ -1,46 +1,146 @@
-"""A config's data, read as its workdir has read them before."""
+"""A run's own data: discovered in their source once, and from then on read by its examples.csv."""
 
+import contextlib
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
-from launch.configs import OnePassConfig, RunConfig
-from launch.data import further, in_memory, normal, splits
-from launch.data.arrays import Source
+import numpy as np
+
+from launch.configs import RunConfig
+from launch.data import further, grouping, in_memory, listing, manifest, sources, splits
+from launch.data.arrays import SPLITS, ImageForm, Source
 from launch.data.examples import Dataset, Description
-from launch.runtime.console import UserError
-from launch.workdir.migrations import readings as former_readings
-from launch.workdir.record import Record
+from launch.data.splits import Divide
+from launch.runtime import console
+from launch.runtime.console import UserError, notice
+from launch.workdir.migrations import discoveries
+
+_DAMAGED = "The workdir's examples.csv is not as the run wrote it. Delete it, and it is made again."
 
 
-def load(
-    config: RunConfig, last: Description | None, source: Source | None = None, pool: Any = None
-) -> Dataset:
-    """`source` and `pool` take the place of the config's own.
+class Begun(NamedTuple):
+    """What a workdir knows of its data. `manifest` is the text of examples.csv, if it has one."""
 
-    A refit keeps the `last` size, channels and range, so that its cached tokens still serve.
+    data: Description
+    first_format_version: int
+    manifest: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class OwnData:
+    """The ways to read a config's data.
+
+    Attributes:
+        divide: From a source to the splits of this kind of run.
+        workdir: Its files are no data, wherever it lies.
+        given: Takes the place of `config.data`.
+        pool: Takes the place of `config.unlabelled`.
     """
-    source = source or former_readings.source(config, last)
-    return further.with_pool(_labelled(config, last, source), config, pool, source.pool)
 
+    config: RunConfig
+    divide: Divide
+    workdir: Path | None = None
+    begun: Begun | None = None
+    given: Source | None = None
+    pool: Any = None
 
-def _labelled(config: RunConfig, last: Description | None, source: Source) -> Dataset:
-    keeps_form = last and (last.former_reading or isinstance(config, OnePassConfig))
-    read: Any = splits.load if config.needs_classes else normal.load
-    return read(config, source, last if keeps_form else None)
+    def moved_to(self, source: str) -> Self:
+        config = self.config
+        pool = source if config.unlabelled == config.data else config.unlabelled
+        moved = dataclasses.replace(config, data=sources.canonical(source), unlabelled=pool)
+        return dataclasses.replace(self, config=moved)
 
+    def _listing(self) -> str:
+        if self.given or self.workdir is None:
+            return ""
+        return listing.digest([self.config.data, self.config.unlabelled], self.workdir)
 
-def reload(record: Record, moved_to: str | None, remedy: str, with_pool: bool = False) -> Dataset:
-    """A run's own data, checked against its fingerprint."""
-    config, data = record.choice.config, moved_to or record.choice.config.data
-    if data == in_memory.NAME:
-        raise UserError("The run was fitted in memory: `ImageClassifier` takes its images again.")
-    pool = data if config.unlabelled == config.data else config.unlabelled
-    config = dataclasses.replace(config, data=data, unlabelled=pool)
-    try:
-        source = former_readings.source(config, record.data)
-        found = (load if with_pool else _labelled)(config, record.data, source)
-    except UserError as error:
-        raise UserError(f"{error} That is the run's own data.{remedy}") from None
-    if found.description.fingerprint != record.data.fingerprint:
-        raise UserError(f"{config.data} has changed since the run.{remedy}")
-    return found
+    def _listed(self, data: Dataset) -> Dataset:
+        return data._replace(description=data.description._replace(listing=self._listing()))
+
+    def discover(self, form: ImageForm | None = None) -> Dataset:
+        """Guess the source's layout, and split it. Without a `form`, the images choose theirs."""
+        config = self.config
+        source = self.given or sources.read(
+            config.data, splits.columns_of(config), config.needs_classes
+        )
+        data = self.divide(config, source, form, grouping.of_source)
+        return self._listed(further.with_pool(data, config, self.pool, source.pool))
+
+    def _rediscover(self, begun: Begun) -> Dataset | None:
+        """Find the data that the run had, if a release's way of guessing still gives them."""
+        with console.muted():
+            return discoveries.matching(
+                self.config,
+                self.divide,
+                begun.data,
+                begun.first_format_version,
+                self.given,
+                self.pool,
+            )
+
+    def _load(self, described: Description, text: str, with_pool: bool) -> Dataset:
+        try:
+            rows = manifest.parse(text)
+        except ValueError:
+            raise UserError(_DAMAGED) from None
+        config, form, names = self.config, described.form, described.class_names
+        labelled = [row for row in rows if row.split != manifest.POOL]
+        whole = manifest.load(labelled, config.data, form, names)
+        if (whole.labels < 0).any():
+            raise UserError(_DAMAGED)
+        parts = [whole.take(np.array([row.split == x for row in labelled], bool)) for x in SPLITS]
+        if splits.fingerprint(parts) != described.fingerprint:
+            raise UserError(_DAMAGED)
+        train, val, test = parts
+        data = Dataset(train, val, test, described, source_digests=whole.digests)
+        unlabelled = [row for row in rows if row.split == manifest.POOL]
+        if not (with_pool and unlabelled):
+            return data
+        pool = manifest.load(unlabelled, config.unlabelled or config.data, form, names)
+        return data._replace(pool=pool)
+
+    def resume(self) -> Dataset:
+        """Read the data of a run that goes on.
+
+        If their source has changed, it is discovered again, so that a mended label or a new image
+        is refused and not passed over.
+        """
+        begun = self.begun
+        assert begun is not None
+        if begun.manifest and not self.given and begun.data.listing in ("", self._listing()):
+            return self._listed(self._load(begun.data, begun.manifest, with_pool=True))
+        found = self._rediscover(begun)
+        return self._listed(found) if found else self.discover(begun.data.form)
+
+    def reload(self, with_pool: bool, on_rediscovery: Callable[[Dataset], Dataset]) -> Dataset:
+        """Read the data of a run as it had them, or raise.
+
+        Args:
+            on_rediscovery: Completes and keeps the data of a workdir that has no examples.csv.
+        """
+        begun, source = self.begun, self.config.data
+        assert begun is not None
+        if source == in_memory.NAME and not self.given:
+            raise UserError("It was fitted in memory: `ImageClassifier` takes its images again.")
+        if begun.manifest and not self.given:
+            data = self._load(begun.data, begun.manifest, with_pool)
+            with contextlib.suppress(UserError):  # A pool that is not needed may be gone.
+                if begun.data.listing not in ("", self._listing()):
+                    notice(
+                        f"{source} is not quite as it was. The images and the labels are those "
+                        "that the run read, as its examples.csv lists them."
+                    )
+            return data
+        found = self._rediscover(begun)
+        if found is None:
+            raise UserError(f"{source} has changed since the run.")
+        # A class's folder may have been renamed since.
+        found = found._replace(
+            description=found.description._replace(class_names=begun.data.class_names)
+        )
+        if with_pool and not found.has_pool_of(begun.data):
+            raise UserError("The unlabelled images have changed since the run.")
+        return on_rediscovery(found)

@@ -13,14 +13,14 @@ import jax
 
 from launch.configs import Config, RunConfig, Task, choice
 from launch.configs.choice import Choice
-from launch.data import sources
+from launch.data import places, sources
 from launch.data.examples import Description
 from launch.runtime import devices
 from launch.runtime.console import UserError
-from launch.workdir.migrations import readings as former_readings
+from launch.workdir.migrations import records as former_records
 from launch.workdir.migrations import settings as former_settings
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 SOURCES = "data", "unlabelled"
 _INTERVALS = {"log_every", "eval_every", "checkpoint_every"}
 _PINS = {"backbone_revision", "backbone_config_sha256"}
@@ -137,13 +137,19 @@ def parse(path: Path, saved: Any = None) -> Parsed:
             )
         first_version = saved.get("first_format_version", saved["format_version"])
         data = {"class_names": saved["class_names"]} | saved["data"]
-        description = former_readings.described(
+        description = former_records.described(
             with_tuples(data), saved["format_version"], first_version
         )
         _check(saved, description)
+        settings, relative = (
+            with_tuples(saved["config"]),
+            former_records.relative_sources(saved, path.parent),
+        )
+        for name in relative.keys() & SOURCES:
+            settings[name] = places.found(settings[name], relative[name], path.parent)
         return Parsed(
             saved["name"],
-            with_tuples(saved["config"]),
+            settings,
             saved["config_file"],
             description,
             saved["schedule_steps"],
@@ -163,14 +169,16 @@ def _check(saved: dict[str, Any], data: Description) -> None:
         raise ValueError("its names, classes or sizes are not valid")
 
 
-def as_json(record: Record) -> dict[str, Any]:
+def as_json(record: Record, workdir: Path) -> dict[str, Any]:
     chosen, data = record.choice, record.data._asdict()
+    relative = {name: places.relative(getattr(chosen.config, name), workdir) for name in SOURCES}
     return {
         "format_version": FORMAT_VERSION,
         "first_format_version": record.first_format_version,
         "name": chosen.name,
         "config_file": chosen.file and str(chosen.original_file or chosen.file),
         "config": dataclasses.asdict(chosen.config),
+        "relative_sources": {name: path for name, path in relative.items() if path},
         "used": chosen.config.used_values(record.task),
         "schedule_steps": record.schedule_steps,
         "first_steps": record.first_steps,
@@ -244,9 +252,9 @@ def differences(saved: Parsed, code_file: Path, chosen: Choice) -> list[str]:
     return found
 
 
-def data_differences(saved: Parsed, now: Description) -> list[str]:
+def data_differences(saved: Record, now: Description) -> list[str]:
     if change := _data_change(saved.data, now):
-        return [f"the images or labels differ from {saved.settings['data']} as it was ({change})"]
+        return [f"the images or labels differ from {saved.choice.config.data} as it was ({change})"]
     if saved.data.unlabelled_fingerprint != now.unlabelled_fingerprint:
         counts = f"{saved.data.num_unlabelled:,}, and are now {now.num_unlabelled:,}"
         return [f"the unlabelled images differ (there were {counts})"]

@@ -38,6 +38,7 @@ class Reference(NamedTuple):
         digests: With `labels` and `groups`, those of each training, validation and test image.
         feature_gp: For a model that is no GP, one on its features, whose variance is its novelty.
         link: What follows the temperature, for a model of gradient steps.
+        temperature: What divides such a model's logits, if it is calibrated.
     """
 
     novelty_threshold: float | None = None
@@ -50,6 +51,12 @@ class Reference(NamedTuple):
     groups: Int[np.ndarray, " N"] | None = None
     feature_gp: Fit | None = None
     link: ClassLink | None = None
+    temperature: float | None = None
+
+    @property
+    def has_thresholds(self) -> bool:
+        """False for the defaults, which a model has until its run has finished."""
+        return len(self.digests) > 0
 
     def knowing(self, data: Dataset) -> "Reference":
         known: Any = {name: data.column(name) for name in ("digests", "labels", "groups")}
@@ -57,7 +64,7 @@ class Reference(NamedTuple):
 
 
 class Fitted(NamedTuple):
-    """A closed-form fit, with the times that a `Checkpoint` has."""
+    """A closed-form fit, with the times that a `Snapshot` has."""
 
     fit: Fit
     train_seconds: float
@@ -69,4 +76,13 @@ class SavedFit(NamedTuple):
 
     description: Description
     fitted: Fitted
-    reference: Reference | None
+    reference: Reference
+
+
+class Progress(NamedTuple):
+    """sums.npz. The model is kept too, since another machine would round its parts otherwise."""
+
+    fingerprint: str
+    step: int
+    model: Any
+    sums: Any

@@ -1,40 +1,71 @@
 """A tree of our own types as one .npz file, with its structure. Reading it runs no code.
 
-The file names each class and its fields, so renaming one needs a migration. The zip format has
-its own checksums.
+The file gives each of our classes by a tag, which is its name, so a class is free to move between
+modules. Renaming one, or its fields, needs a migration. The zip format has its own checksums.
 """
 
 import dataclasses
 import importlib
 import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
+from bda_jax.gp.collapsed import Statistics
+from bda_jax.heads import HeldOut
+from bda_jax.heads.probe import Linear
+from bda_jax.heads.sparse import RidgeSearch
 from bda_jax.kernels import PatchGeometry
 from bda_jax.kernels.pytree import PyTree
+from launch.data.examples import Description
 from launch.runtime.console import UserError
 from launch.runtime.storage import remove_partials, replacing
+from launch.workdir.migrations import classes
+from launch.workdir.reference import Fitted, HeldOutImages, Progress, Reference, SavedFit
 
 STRUCTURE = "structure"
+_TAGGED = (
+    *(Description, Fitted, HeldOutImages, Progress, Reference, SavedFit),
+    *(HeldOut, Linear, PatchGeometry, RidgeSearch, Statistics),
+)
+"""These have tags beside every `PyTree` of ours."""
+
+
+def _is_ours(module: str) -> bool:
+    return module.partition(".")[0] in ("bda_jax", "launch")
+
+
+def _subclasses(kind: type) -> Iterator[type]:
+    for subclass in kind.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
+
+
+def tagged() -> list[type]:
+    """The classes that are stored by their names alone."""
+    trees = (kind for kind in _subclasses(PyTree) if _is_ours(kind.__module__))
+    return [*_TAGGED, *dict.fromkeys(trees)]
 
 
 def write(path: Path, tree: Any) -> None:
     arrays: dict[str, Any] = {}
+    has_tag = set(tagged())
 
     def described(node: Any) -> Any:
         if isinstance(node, np.ndarray | np.generic | jax.Array):
             arrays[name := str(len(arrays))] = np.asarray(node)
             return {"array": name}
-        if type(node) in (list, tuple):
-            return {type(node).__name__: [*map(described, node)]}
+        kind = type(node)
+        if kind in (list, tuple):
+            return {kind.__name__: [*map(described, node)]}
         if isinstance(node, tuple) or dataclasses.is_dataclass(node):
             fields = node._asdict() if isinstance(node, tuple) else vars(node)  # type: ignore[attr-defined]
-            kind = [type(node).__module__, type(node).__name__]
-            return {"class": kind, "fields": {k: described(v) for k, v in fields.items()}}
+            tag = kind.__name__ if kind in has_tag else [kind.__module__, kind.__name__]
+            return {"class": tag, "fields": {k: described(v) for k, v in fields.items()}}
         return node
 
     structure = np.frombuffer(json.dumps(described(tree)).encode(), np.uint8)
@@ -43,36 +74,43 @@ def write(path: Path, tree: Any) -> None:
         np.savez(file, allow_pickle=False, **arrays, **{STRUCTURE: structure})
 
 
-def _built(node: Any, arrays: Any) -> Any:
+def _class_of(tag: str | list[str], by_tag: dict[str, type]) -> Any:
+    """A tag's class. A user's own is given by its module and its name."""
+    if isinstance(tag, str):
+        return by_tag[tag]
+    module, name = tag
+    if not _is_ours(module):
+        return vars(sys.modules[module])[name]
+    return by_tag.get(name) or vars(importlib.import_module(module))[name]
+
+
+def _built(node: Any, arrays: Any, by_tag: dict[str, type]) -> Any:
     if not isinstance(node, dict):
         return node
     if "array" in node:
         return arrays[node["array"]][()]
     if "class" not in node:
-        ((kind, items),) = node.items()
-        return {"list": list, "tuple": tuple}[kind](_built(item, arrays) for item in items)
-    (module, name), fields = (
-        node["class"],
-        {k: _built(v, arrays) for k, v in node["fields"].items()},
-    )
-    is_ours = module.partition(".")[0] in ("bda_jax", "launch")
-    kind = vars(importlib.import_module(module) if is_ours else sys.modules[module])[name]
+        ((sequence, items),) = node.items()
+        return {"list": list, "tuple": tuple}[sequence](_built(x, arrays, by_tag) for x in items)
+    kind = _class_of(node["class"], by_tag)
+    fields = {name: _built(value, arrays, by_tag) for name, value in node["fields"].items()}
     if issubclass(kind, tuple) and kind.__bases__ == (tuple,) and "_fields" in vars(kind):
-        return kind(**fields)
+        return kind(**classes.fields_now(kind, fields))
     if not issubclass(kind, PyTree | PatchGeometry):
-        raise TypeError(f"{name} is not part of a model")
+        raise TypeError(f"{kind.__name__} is not part of a model")
     vars(tree := object.__new__(kind)).update(fields)
     return tree
 
 
 def read(path: Path) -> Any:
-    """The tree; from a file without a structure, its arrays by name."""
+    """Read the tree; or from a file without a structure, its arrays by name."""
     with path.open("rb") as file:
         try:
             arrays = np.load(file)
             if STRUCTURE not in arrays:
                 return {name: array[()] for name, array in arrays.items()}
-            return _built(json.loads(arrays[STRUCTURE].tobytes()), arrays)
+            by_tag = {kind.__name__: kind for kind in tagged()}
+            return _built(json.loads(arrays[STRUCTURE].tobytes()), arrays, by_tag)
         except MemoryError:
             raise
         except Exception as error:  # zipfile and NumPy raise many kinds.

@@ -11,7 +11,7 @@ import pytest
 from bda_jax import Learner, TrainState
 from launch.runtime.console import UserError
 from launch.workdir import checkpoints
-from launch.workdir.checkpoints import Checkpoint
+from launch.workdir.checkpoints import Snapshot
 from tests.commands import running
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*Event loop is closed")
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:(?s).*Event loop is closed")
 
 def checkpoint(step, weights=None, best_loss=0.0):
     weights = np.random.RandomState(step).rand(1000) if weights is None else np.array(weights)
-    return Checkpoint(TrainState(np.int32(step), Learner(weights, {}, [np.array(best_loss)])), 1.0)
+    return Snapshot(TrainState(np.int32(step), Learner(weights, {}, [np.array(best_loss)])), 1.0)
 
 
 def save(folder, *steps, **values):
@@ -107,7 +107,7 @@ def test_saving_returns_before_the_write_and_lets_the_state_be_donated(tmp_path,
     monkeypatch.setattr(checkpoints, "_write", write_later)
     state = TrainState(np.int32(1), Learner(weights, {}, None))
     with checkpoints.Saver(tmp_path) as saver:
-        saver.save(Checkpoint(state, 1.0, 2.0, 0.5))
+        saver.save(Snapshot(state, 1.0, 2.0, 0.5))
         jax.jit(jnp.negative, donate_argnums=0)(weights).block_until_ready()
         assert weights.is_deleted() and names(tmp_path) == []
         donated.set()

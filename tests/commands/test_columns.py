@@ -4,10 +4,10 @@ import csv
 
 import numpy as np
 import pytest
+from launch.report.predictions import _cell
 
 from launch.data import sources
 from launch.data.arrays import Columns
-from launch.report.predictions import _cell
 from launch.runtime.console import UserError
 from tests.commands.test_image_files import FILES, GREY, LABELS, NAMES, save, write
 

@@ -10,7 +10,7 @@ from launch.configs import choice, presets
 from launch.configs.choice import Choice
 from launch.data import feed, splits
 from launch.runtime.console import UserError
-from launch.training.model import Model
+from launch.training.compiled import Compiled
 from launch.workdir import folder
 from launch.workdir.record import Record
 from tests import tiny
@@ -239,7 +239,7 @@ def test_a_dispatch_of_gp_steps_lowers_for_accelerators(depth, stripes):
     )
     data = splits.load(config)
     model, batches = (
-        Model(config, Record.new(Choice("", config), data.description).task),
+        Compiled(config, Record.new(Choice("", config), data.description).task),
         feed.choose(data.train.split, 32, 0),
     )
     inputs = model.init(data.train.split), batches.shared, batches.inputs(range(10))

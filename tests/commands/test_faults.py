@@ -12,7 +12,7 @@ from jax.experimental.compilation_cache import compilation_cache as jax_cache
 from launch.runtime import devices, storage
 from launch.runtime.console import UserError
 from launch.training import loop
-from launch.training.model import Model
+from launch.training.compiled import Compiled
 from launch.workdir import logbook
 from launch.workdir.folder import Workdir
 from tests.commands import running
@@ -115,7 +115,7 @@ def test_a_signal_saves_and_ends_the_run_even_in_its_last_step(stripes, copy, nu
 def test_a_loss_that_is_infinite_in_one_unlogged_step_stops_the_run(
     stripes, copy, monkeypatch, per_dispatch, when, in_flight
 ):
-    def spiking(self, *arguments, build=Model.__init__):
+    def spiking(self, *arguments, build=Compiled.__init__):
         build(self, *arguments)
         self.algorithm = self.algorithm._replace(
             step=lambda key, state, batch: (
@@ -124,7 +124,7 @@ def test_a_loss_that_is_infinite_in_one_unlogged_step_stops_the_run(
             )
         )
 
-    monkeypatch.setattr(Model, "__init__", spiking)
+    monkeypatch.setattr(Compiled, "__init__", spiking)
     monkeypatch.setattr(devices, "steps_per_dispatch", lambda: per_dispatch)
     monkeypatch.setattr(devices, "dispatches_in_flight", lambda: in_flight)
     with pytest.raises(UserError, match=f"{when}, loss is inf"):

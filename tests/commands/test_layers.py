@@ -4,7 +4,9 @@ import sys
 from pathlib import Path
 
 LAUNCH = Path(__file__).parents[2] / "launch"
-ORDER = "runtime configs data features workdir training fitting inference shipping report runs"
+ORDER = (
+    "runtime configs data features workdir training fitting models inference shipping report runs"
+)
 RANKS = {folder: rank for rank, folder in enumerate(ORDER.split())}
 
 

@@ -10,17 +10,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from launch.report.predictions import prediction_columns, write_table
 
 from bda_jax import Algorithm, Learner, TrainState
 from launch import configs, predict
 from launch.configs import Config
 from launch.configs.choice import Choice
 from launch.data import splits
-from launch.report.predictions import prediction_columns, write_table
 from launch.runs import run as runs
 from launch.runtime.console import UserError
-from launch.training.model import Model
-from launch.workdir.checkpoints import Checkpoint
+from launch.training.compiled import Compiled
+from launch.workdir.checkpoints import Snapshot
 from launch.workdir.folder import Workdir
 from launch.workdir.record import Record
 
@@ -54,7 +54,7 @@ def made_up_run(folder, names, channels=1, **settings):
         return images[:, 0, :2, 0]
 
     record = Record.new(Choice("made up", config), data.description)
-    model = Model(config, record.task)
+    model = Compiled(config, record.task)
     model.algorithm = Algorithm(None, None, log_probs, None, sample, features=features)
     return model, record, data, Workdir(folder / "run")
 
@@ -62,7 +62,7 @@ def made_up_run(folder, names, channels=1, **settings):
 def conclude(model, record, data, workdir):
     """The end of a run, after its last step."""
     workdir.checkpoints.joinpath("7").mkdir(parents=True, exist_ok=True)
-    trained = record, model, Checkpoint(STATE, 1.0)
+    trained = record, model, Snapshot(STATE, 1.0)
     with (
         mock.patch.object(runs, "load_data", return_value=data),
         mock.patch.object(runs.training, "train", return_value=trained),

@@ -22,7 +22,7 @@ from launch.runs import run
 from launch.runtime import compilation_cache, devices, heap
 from launch.runtime.console import UserError
 from launch.training import stepper
-from launch.training.model import Model
+from launch.training.compiled import Compiled
 from launch.workdir import folder, record
 from launch.workdir.folder import Workdir
 from launch.workdir.record import Record
@@ -32,7 +32,7 @@ from tests.commands import running
 def tiny_model(stripes, **settings):
     config = run.choose(str(running.TINY), {"data": str(stripes), "batch_size": 10} | settings)[1]
     data = splits.load(config)
-    return Model(config, Record.new(Choice("", config), data.description).task), data
+    return Compiled(config, Record.new(Choice("", config), data.description).task), data
 
 
 def lowered_step(model, data):
@@ -66,12 +66,12 @@ def test_a_run_compiles_its_step_once_and_records_the_values_used(
 
 
 def test_a_step_that_cannot_fit_is_refused_before_its_state_exists(stripes, tmp_path, monkeypatch):
-    def init(self, train, usual=Model.init):
+    def init(self, train, usual=Compiled.init):
         state = usual(self, train)
         assert isinstance(jax.tree.leaves(state.classifier)[0], jax.core.Tracer)
         return state
 
-    monkeypatch.setattr(Model, "init", init)
+    monkeypatch.setattr(Compiled, "init", init)
     monkeypatch.setattr(devices, "memory_limit", lambda: 10**9)
     with pytest.raises(UserError, match=r"in 3 classes, a training step needs .* has 1\.0 GB"):
         running.train("small_convgp", stripes, tmp_path, num_inducing=6000, patch_size=3)

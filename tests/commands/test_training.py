@@ -16,7 +16,7 @@ from launch.data import feed, splits
 from launch.runtime import devices
 from launch.runtime.console import UserError
 from launch.training import loop
-from launch.training.model import Model
+from launch.training.compiled import Compiled
 from launch.workdir import checkpoints
 from launch.workdir.record import Record
 from tests import tiny
@@ -281,7 +281,7 @@ def test_the_step_compiles_once_donates_its_state_and_needs_no_host(
     monkeypatch.setattr(feed, "_WINDOW", 4)
     config = configs.named("small_plain", data=str(stripes), batch_size=10)
     data = splits.load(config)
-    model = Model(config, Record.new(Choice("", config), data.description).task)
+    model = Compiled(config, Record.new(Choice("", config), data.description).task)
     traces, step = [], model.algorithm.step
     model.algorithm = model.algorithm._replace(step=lambda *a: traces.append(None) or step(*a))
 

@@ -16,7 +16,7 @@ import numpy as np
 from launch import configs, predictor
 from launch.configs import choice
 from launch.runs import run
-from launch.training.model import Model
+from launch.training.compiled import Compiled
 from launch.workdir.folder import Workdir
 from launch.workdir.migrations import settings as former_settings
 from launch.workdir.record import Record
@@ -51,7 +51,7 @@ def layouts(description):
     for name, overrides in _SHIPPED_NETWORKS.items():
         former = former_settings.former_defaults(name, overrides, 1)
         chosen = choice.Choice(name, configs.named(name, **former | overrides))
-        state = Model(chosen.config, Record(chosen, description, 1, "cpu").task).template()
+        state = Compiled(chosen.config, Record(chosen, description, 1, "cpu").task).template()
         leaves = sorted(
             f"{jax.tree_util.keystr(path, simple=True, separator='-')} {leaf.dtype} {leaf.shape}"
             for path, leaf in jax.tree.leaves_with_path(state)

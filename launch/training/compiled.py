@@ -2,27 +2,47 @@
 
 import enum
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from bda_jax import Algorithm, Batch, Learner, TrainState
+from bda_jax import Algorithm, Batch, TrainState
 from bda_jax.interfaces import Images, Metrics
 from launch.configs import Config, Task
 from launch.data import feed
 from launch.data.arrays import Split
 from launch.data.examples import Pixels
 from launch.features.encoders import PixelInputs
-from launch.features.outputs import Outputs
 from launch.runtime import devices
 from launch.runtime.batches import Batched
 from launch.runtime.console import UserError
-from launch.workdir import checkpoints
-from launch.workdir.checkpoints import Checkpoint
-from launch.workdir.folder import Workdir
+
+
+class Outputs(NamedTuple):
+    """What a model makes of a batch. What it does not have is None.
+
+    Attributes:
+        latent: A GP's mean and variance, each [N, K].
+    """
+
+    log_probs: Any
+    latent: tuple[Any, Any] | None
+    features: Any
+
+    @property
+    def variance(self) -> Any:
+        return None if self.latent is None else self.latent[1]
+
+    def checked(self) -> Self:
+        if np.isnan(self.log_probs).any():
+            raise UserError(
+                "The model predicts NaN. In a new workdir, a lower learning rate may help, or a "
+                "larger config.ridge."
+            )
+        return self
 
 
 class _Stream(enum.IntEnum):
@@ -57,7 +77,7 @@ class CompiledSteps:
         return self._pmapped.lower(state, shared, own, self._seed)
 
 
-class Model:
+class Compiled:
     """The compiled functions of one run. It holds no training state."""
 
     def __init__(self, config: Config, task: Task) -> None:
@@ -96,20 +116,14 @@ class Model:
             state = self.init(train)
             return jax.eval_shape(lambda: state)
 
-    def restore(self, workdir: Workdir) -> Checkpoint:
-        """The newest checkpoint without its optimisers, from the workdir alone."""
-
-        def is_learner(part: Any) -> bool:
-            return isinstance(part, Learner)
-
-        template = jax.tree.map(
-            lambda part: part._replace(optimizer_state=None) if is_learner(part) else part,
-            self.template(),
-            is_leaf=is_learner,
-        )
-        if checkpoint := checkpoints.restore(workdir.checkpoints, template):
-            return checkpoint
-        raise UserError(f"{workdir.path} has no checkpoint to read.")
+    def predicts_from(self, template: TrainState) -> bool:
+        """Whether a state of those shapes has all that a prediction reads."""
+        images = jax.ShapeDtypeStruct((1, *self.task.image_shape), np.float32)
+        try:
+            jax.eval_shape(self._outputs, self.seeded(template), images)
+        except Exception:  # A user's code may fail in any way on what is missing.
+            return False
+        return True
 
     def compile_steps(self, batches: feed.Feed, count: int = 1) -> CompiledSteps:
         """`count` steps in one call, which donates the state.

@@ -1,0 +1,276 @@
+"""The one door to a trained model, for the commands, `launch.predictor` and the estimators."""
+
+import abc
+import contextlib
+import dataclasses
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt8
+
+from launch.data import further, grouping, in_memory, manifest, preparation
+from launch.data.arrays import Columns, Source
+from launch.data.examples import Dataset, Pixels
+from launch.data.splits import Divide
+from launch.inference import overlays, scoring
+from launch.inference.audit import DEFAULT_FOLDS, Audit
+from launch.inference.scoring import Judged
+from launch.inference.uncertainty import DEFAULT_COVERAGE, Uncertainty
+from launch.models.base import Explanation, Model
+from launch.runtime.console import UserError
+from launch.workdir.folder import Workdir
+from launch.workdir.migrations import labelling
+from launch.workdir.own_data import Begun, OwnData
+from launch.workdir.record import Record
+from launch.workdir.reference import Reference
+
+Result = dict[str, Any]
+"""The object in result.json."""
+
+_EXPORTED_BATCH = 8
+
+
+class Request(NamedTuple):
+    """What `launch.predict` is asked for beside its usual columns; None for what it is not."""
+
+    coverage: float | None = None
+    max_error: float | None = None
+
+
+class Evaluation(NamedTuple):
+    """A result, and the scored images behind it, in a form that the model's report takes."""
+
+    result: Result
+    scored: Any
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Trained(abc.ABC):
+    """A model with its thresholds. A subclass says what its outputs mean.
+
+    The call is a pure JAX function, so `jax.jit` and `jax.export` take it. The other methods are
+    for NumPy, work in batches, and take a backbone's tokens from the cache.
+    """
+
+    model: Model
+    saved_reference: Reference
+    workdir: Workdir | None = None
+
+    purpose: ClassVar[str]
+    """Ends the sentence "This model ...", where it cannot do what is asked."""
+    estimator_name: ClassVar[str]
+    divide: ClassVar[Divide]
+
+    # What each kind of model has its own way of doing.
+
+    @classmethod
+    @abc.abstractmethod
+    def calibrated(cls, model: Model, data: Dataset) -> Self:
+        """Give a model that has just learned from `data` its thresholds."""
+
+    @abc.abstractmethod
+    def exported(self, images: UInt8[ArrayLike, "N H W C"]) -> dict[str, Array]:
+        """Compute an exported file's outputs, as a pure JAX function. A call gives the first."""
+
+    @abc.abstractmethod
+    def rules(self) -> dict[str, Any]:
+        """An exported file's thresholds and how to apply them, as JSON's types."""
+
+    @abc.abstractmethod
+    def check(self, request: Request) -> None:
+        """Refuse what `columns` cannot give, before any image is read."""
+
+    @abc.abstractmethod
+    def columns(self, images: Pixels, request: Request) -> dict[str, Any]:
+        """The columns of `launch.predict`, after the id."""
+
+    @abc.abstractmethod
+    def evaluated(self, data: Dataset) -> Evaluation:
+        """Score the model on the run's own data."""
+
+    @abc.abstractmethod
+    def rescored(self, split: str, source: str | None) -> Result:
+        """What `launch.evaluate` prints, for a split of the run's data or of another source."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def summary(result: Result) -> str:
+        """The headline, for a person."""
+
+    @abc.abstractmethod
+    def _map_floor(self, values: Float[np.ndarray, "h w"]) -> float:
+        """The value above which a map is drawn."""
+
+    # What not every kind can do.
+
+    def _refusal(self, what: str) -> UserError:
+        return UserError(f"{what} needs a classifier, and this model {self.purpose}.")
+
+    def uncertainty(
+        self, images: UInt8[ArrayLike, "N H W C"], coverage: float = DEFAULT_COVERAGE
+    ) -> Uncertainty:
+        raise self._refusal("A label set")
+
+    def accept(
+        self, images: UInt8[ArrayLike, "N H W C"], max_error: float
+    ) -> Bool[np.ndarray, " N"]:
+        raise self._refusal("A decision")
+
+    def suggest(self, images: UInt8[ArrayLike, "N H W C"], count: int) -> Int[np.ndarray, " M"]:
+        raise self._refusal("A suggestion")
+
+    def audit(self, data: str | Path | None = None, folds: int = DEFAULT_FOLDS) -> Audit:
+        raise self._refusal("An audit")
+
+    # What all share.
+
+    @property
+    def record(self) -> Record:
+        return self.model.record
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        return self.record.data.class_names
+
+    @property
+    def image_shape(self) -> tuple[int, int, int]:
+        return self.record.data.image_shape
+
+    @property
+    def temperature(self) -> float | None:
+        """None for a run that has not fitted one."""
+        return self.saved_reference.temperature
+
+    @property
+    def step(self) -> int:
+        return self.model.step
+
+    @property
+    def reference(self) -> Reference:
+        """The thresholds, and the held-out predictions that they come from."""
+        return self.saved_reference
+
+    def prepare(self, images: Any) -> UInt8[np.ndarray, "N H W C"]:
+        """Prepare an array, or a list of arrays, paths and PIL images, as the run did its own."""
+        form = self.record.data.form
+        return preparation.prepared_like(in_memory.gathered(images), form, "The images")
+
+    def read(self, source: str | Path) -> tuple[list[str], UInt8[np.ndarray, "N H W C"]]:
+        """Return the ids and the prepared images of whatever `launch.predict --data` takes."""
+        columns = Columns(self.record.choice.config.file_column)
+        return further.unlabelled(str(source), self.record.data, columns)
+
+    def _require_prepared(self, images: ArrayLike) -> None:
+        shape, dtype = jnp.shape(images), jnp.result_type(images)
+        # A float's range cannot be seen under `jit`, and a wrong guess would go unnoticed.
+        if dtype != np.uint8 or shape[1:] != self.image_shape:
+            raise ValueError(
+                f"expected uint8 images [N, {', '.join(map(str, self.image_shape))}], given "
+                f"{dtype} {list(shape)}; the predictor's prepare(images) converts them"
+            )
+
+    def _pixels(self, images: ArrayLike) -> Pixels:
+        self._require_prepared(images)
+        return np.asarray(images)
+
+    def __call__(self, images: UInt8[ArrayLike, "N H W C"]) -> Float[Array, "N ..."]:
+        self._require_prepared(images)
+        if not jax.export.is_symbolic_dim(count := jnp.shape(images)[0]):
+            return next(iter(self.exported(images).values()))
+        # The models tile their work by the batch's size, so they are given a fixed one.
+        chunks = (count + _EXPORTED_BATCH - 1) // _EXPORTED_BATCH
+        rows = jnp.arange(chunks * _EXPORTED_BATCH).reshape(chunks, _EXPORTED_BATCH)
+        outputs = jax.lax.map(self, jnp.take(images, rows, axis=0, mode="clip"))
+        return jax.lax.collapse(outputs, 0, 2)[jnp.arange(count)]
+
+    def judge(self, images: UInt8[ArrayLike, "N H W C"], with_features: bool = False) -> Judged:
+        """Compute the calibrated outputs. It never reads the run's data."""
+        return scoring.judge(self.model, self._pixels(images), self.saved_reference, with_features)
+
+    def novelty(self, images: UInt8[ArrayLike, "N H W C"]) -> Float[np.ndarray, " N"]:
+        """Larger for an image less like the training set. `reference` has its threshold."""
+        return self.judge(images).novelty  # type: ignore[return-value]
+
+    @property
+    def has_maps(self) -> bool:
+        return self.model.has_maps
+
+    def require_maps(self) -> None:
+        if not self.has_maps:
+            raise UserError("Only pretrained_tick and pretrained_anomaly have maps.")
+
+    def _explained_labels(self, images: Pixels) -> Int[np.ndarray, " N"]:
+        """The output that each map is of, unless the caller says."""
+        return np.zeros(len(images), int)
+
+    def explain(
+        self, images: UInt8[ArrayLike, "N H W C"], labels: Int[ArrayLike, " N"] | None = None
+    ) -> Explanation:
+        """Return the maps and the nearest training images, by default for the predicted labels."""
+        self.require_maps()
+        pixels = self._pixels(images)
+        if len(pixels) == 0:
+            raise UserError("Expected at least one image, given none.")
+        shown = self._explained_labels(pixels) if labels is None else np.asarray(labels)
+        return self.model.explain(pixels, shown, self.saved_reference)
+
+    def maps(self, images: UInt8[ArrayLike, "N H W C"]) -> Float[np.ndarray, "N h w"]:
+        """Over the whole image: how unusual each place is, or its support for the image's label."""
+        return self.explain(images).maps
+
+    def overlay(
+        self, image: UInt8[np.ndarray, "H W ..."], values: Float[np.ndarray, "h w"]
+    ) -> UInt8[np.ndarray, "H W 3"]:
+        """Draw a map in red over an image of any size."""
+        return overlays.drawn(image, values, max(self._map_floor(values), 0))
+
+    def own_data(
+        self,
+        remedy: str = "",
+        moved_to: str | None = None,
+        given: tuple[Source, Any] | None = None,
+        with_pool: bool = False,
+    ) -> Dataset:
+        """Read the run's own data again, with the groups that it settled on.
+
+        Args:
+            remedy: Ends the message if they cannot be read.
+            moved_to: Where they are now.
+            given: The labelled and the unlabelled images of a run that was fitted in memory.
+        """
+        record, workdir = self.record, self.workdir
+        text = workdir.manifest() if workdir else None
+        begun = Begun(record.data, record.first_format_version, text)
+        if workdir:
+            with contextlib.suppress(OSError):  # The workdir may be someone else's.
+                labelling.upgrade(workdir)
+        source, pool = given or (None, None)
+        path = workdir.path if workdir else None
+        own = OwnData(record.choice.config, type(self).divide, path, begun, source, pool)
+        if moved_to:
+            own = own.moved_to(moved_to)
+
+        def completed(data: Dataset) -> Dataset:
+            if (groups := self.saved_reference.groups) is not None:
+                data = data.with_parts(grouping.regrouped(data.parts, groups))
+            if workdir and not given and data.has_pool_of(record.data):
+                with contextlib.suppress(OSError):  # The workdir may be someone else's.
+                    workdir.write_manifest(manifest.serialised(data, own.config))
+            return data
+
+        try:
+            return own.reload(with_pool, completed)
+        except UserError as error:
+            raise UserError(f"The run's own data cannot be read. {error}{remedy}") from None
+
+    def save(self, workdir: Workdir) -> None:
+        """Write the model, its thresholds and config.json."""
+        self.model.save(workdir, self.saved_reference)
+        workdir.write(self.record)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle stands alone, without a workdir."""
+        return {"model": self.model, "saved_reference": self.saved_reference}

@@ -1,0 +1,1 @@
+"""What has learned: a model of gradient steps or of a closed-form fit, behind one interface."""

@@ -1,0 +1,15 @@
+"""Format 1's checkpoints, whose arrays lie in the step's own folder and have no checksums."""
+
+import mmap
+from pathlib import Path
+
+_BLOCK = 512
+
+
+def require_no_zeroed_block(path: Path) -> None:
+    """Their files are compressed, so a long run of zeros is a block that a crash has lost."""
+    files = (file for file in path.rglob("*") if file.is_file() and ".npz" not in file.name)
+    for file in (file for file in files if file.stat().st_size):
+        with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as m:
+            if m.find(bytes(_BLOCK)) >= 0:
+                raise ValueError(f"{file.name} has a block of zeros")
