@@ -95,6 +95,14 @@ def read_npz_images(path: Path, preferred: str = "test") -> np.ndarray:
         return archive[keys[wanted[0]]]
 
 
+def every_npz_image(path: Path) -> Iterator[np.ndarray]:
+    """Yield each array that is named as images are, or else the only one."""
+    with _archive(path) as (archive, keys):
+        for name, key in keys.items():
+            if name.startswith("x_") or len(keys) == 1:
+                yield archive[key]
+
+
 def read_npy(path: Path) -> np.ndarray:
     with _reading(path, "npy"):
         return np.lib.format.open_memmap(path, mode="r")

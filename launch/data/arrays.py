@@ -17,22 +17,27 @@ _SPLIT_WORDS = {
     **dict.fromkeys(["test", "testing", "testset"], "test"),
 }
 
+DECODER = 4
+"""The version of today's decoding of files. It is the workdir format that came with it."""
+BANDS_SINCE = 2
+"""The first decoder to read every band and bit of a TIFF. The one before left TIFFs to Pillow."""
+TAGS_SINCE = 3
+"""The first to apply colour profiles and TIFFs' tags, and to check files' depths and lengths."""
+
 
 @dataclass(frozen=True)
 class Pictures:
     """Images that are decoded on demand. `ids` name them in results, `places` in messages.
 
     `all_splits` are those of the same source, so that one error can name every damaged file.
-    `as_released` ignores colour profiles and TIFFs' tags, as release 0.2.0 did. Without
-    `keeps_bands`, Pillow also reads even scientific TIFFs.
+    `decoder` is the version of the decoding, and `files` are given if the images are files.
     """
 
     ids: Sequence[str]
     places: Sequence[str]
     open: Callable[[int], BinaryIO | Image.Image | np.ndarray]
     all_splits: Sequence["Pictures"] = ()
-    keeps_bands: bool = True
-    as_released: bool = False
+    decoder: int = DECODER
     files: Sequence[Path] | None = None
 
     def __len__(self) -> int:
@@ -45,9 +50,6 @@ class Pictures:
 
 
 Images = np.ndarray | Pictures
-
-DECODER = 4
-"""The version of today's decoding of files. It is the workdir format that came with it."""
 
 
 class ImageForm(NamedTuple):
@@ -122,8 +124,14 @@ class Split(NamedTuple):
         return Split(self.images[rows], self.labels[rows])
 
 
-def as_released(images: Images) -> Images:
-    return replace(images, as_released=True) if isinstance(images, Pictures) else images
+def decoded_for(images: Images, form: ImageForm) -> Images:
+    """Return the images with the decoder that a run of this form needs."""
+    if not isinstance(images, Pictures):
+        return images
+    if form.shape[2] in (1, 3):
+        return replace(images, decoder=form.decoder)
+    # Pillow gives no other number of channels, so such a run has always read bands.
+    return replace(images, decoder=max(form.decoder, BANDS_SINCE))
 
 
 def take(images: Images, rows: Sequence[int] | np.ndarray) -> Images:

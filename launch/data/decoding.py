@@ -17,7 +17,7 @@ from PIL import ExifTags, Image, ImageCms, ImageMode, ImageOps, UnidentifiedImag
 from tqdm import tqdm
 
 from launch.data import dicom, extras, tiffs
-from launch.data.arrays import Bands, Images, Pictures
+from launch.data.arrays import BANDS_SINCE, TAGS_SINCE, Bands, Images, Pictures
 from launch.runtime.console import UserError
 
 # Pillow only recognises these, or hands them to another program.
@@ -82,7 +82,7 @@ def needs_extra(name: str) -> bool:
 @contextlib.contextmanager
 def _opened(pictures: Pictures, row: int) -> Iterator[Any]:
     """A Pillow image, or `Bands`."""
-    place, old = pictures.places[row], pictures.as_released
+    place, decoder = pictures.places[row], pictures.decoder
     try:
         if isinstance(file := pictures.open(row), Image.Image | np.ndarray):
             yield Bands(np.atleast_3d(file)) if isinstance(file, np.ndarray) else file.copy()
@@ -90,7 +90,7 @@ def _opened(pictures: Pictures, row: int) -> Iterator[Any]:
         with file:
             if dicom.is_dicom(file):
                 yield dicom.read(file, place)
-            elif pictures.keeps_bands and (bands := tiffs.read_bands(file, place, old)):
+            elif decoder >= BANDS_SINCE and (bands := tiffs.read_bands(file, place, decoder)):
                 yield bands
             else:
                 with Image.open(file, formats=_formats()) as image:
@@ -107,14 +107,16 @@ def _opened(pictures: Pictures, row: int) -> Iterator[Any]:
         raise _Damaged(f"{place} cannot be read as an image: {str(error).strip()}.") from None
 
 
-def _has_deep_colour(image: Any, as_released: bool) -> bool:
+def _has_deep_colour(image: Any, decoder: int) -> bool:
     """Whether the file has 16 bits where Pillow gives 8."""
     settings = str([tile[3] for tile in getattr(image, "tile", ())])
-    if image.format == "JPEG2000" and not as_released:
+    if decoder < TAGS_SINCE:
+        return ";16" in settings
+    if image.format == "JPEG2000":
         image.fp.seek(0)
         # The SIZ segment gives the first component's depth, less one.
         return image.fp.read(1 << 16).partition(b"\xff\x4f\xff\x51")[2][38:39] == b"\x0f"
-    return ";16" in settings or (image.format == "PPM" and "65535" in settings and not as_released)
+    return ";16" in settings or (image.format == "PPM" and "65535" in settings)
 
 
 def header(pictures: Pictures, row: int) -> Header:
@@ -132,7 +134,7 @@ def header(pictures: Pictures, row: int) -> Header:
             size=image.size if turned else image.size[::-1],
             channels=1 if mode.basemode == "L" else 3,
             is_deep=is_deep,
-            is_truncated=not is_deep and _has_deep_colour(image, pictures.as_released),
+            is_truncated=not is_deep and _has_deep_colour(image, pictures.decoder),
             # A camera's JPEG holds its preview as a second frame.
             has_frames=image.format != "MPO" and getattr(image, "is_animated", False),
         )
@@ -148,14 +150,14 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     return None
 
 
-def _shown(image: Any, side: int, as_released: bool) -> tuple[np.ndarray, bool]:
+def _shown(image: Any, side: int, decoder: int) -> tuple[np.ndarray, bool]:
     image.draft(None, (max(4 * side, 512),) * 2)
     ImageOps.exif_transpose(image, in_place=True)
     mode, profile = ImageMode.getmode(image.mode), image.info.get("icc_profile")
     if np.dtype(mode.typestr).itemsize > 1:
         return np.asarray(image)[..., None], False
     image = image.convert("RGBA") if image.has_transparency_data or image.mode == "P" else image
-    if profile and not as_released and (transform := _to_srgb(profile, image.mode)):
+    if profile and decoder >= TAGS_SINCE and (transform := _to_srgb(profile, image.mode)):
         image = transform.apply(image)
     if transparent := image.mode == "RGBA" and image.getextrema()[3][0] < 255:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
@@ -169,7 +171,7 @@ def pixels(pictures: Pictures, row: int, side: int) -> tuple[Shaped[np.ndarray, 
     """
     with _opened(pictures, row) as image:
         is_decoded = isinstance(image, Bands)
-        found = (image.pixels, False) if is_decoded else _shown(image, side, pictures.as_released)
+        found = (image.pixels, False) if is_decoded else _shown(image, side, pictures.decoder)
     if found[0].dtype.kind == "f" and not np.isfinite(found[0]).all():
         raise _Damaged(f"{pictures.places[row]} has a NaN or infinite pixel.")
     return found

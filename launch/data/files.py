@@ -8,7 +8,7 @@ import urllib.parse
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from launch.data import decoding, dicom, extras, limits
+from launch.data import decoding, extras, limits
 from launch.data.arrays import Pictures, split_called
 from launch.data.labels import tidy
 from launch.runtime.console import notice
@@ -16,6 +16,7 @@ from launch.runtime.console import notice
 _SYSTEM_FILES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r"}
 _ELSEWHERE = re.compile(r"/|\.\./|\w+:/")  # A path of another machine, or a URL.
 _UPLOAD_PREFIX = re.compile(r"(?<=/)[0-9a-f]{8}-(?=[^/]+$)")  # Label Studio adds one.
+_UNLABELLED = re.compile("no[ _-]?labels?|unlabell?ed([ _-]?(images|data))?", re.IGNORECASE)
 _NAMES_SHOWN = 20
 _NOT_READ = {
     r"\d{3}\.tar$": "a WebDataset shard. Unpack it, and sort the images into folders by their .cls",
@@ -66,8 +67,8 @@ def _key(name: str) -> str:
 class Tree:
     """A folder, listed when first needed: sorted, without hidden files, and following links."""
 
-    def __init__(self, root: Path, as_released: bool = False) -> None:
-        self.root, self.as_released = root, as_released
+    def __init__(self, root: Path) -> None:
+        self.root = root
 
     @functools.cached_property
     def files(self) -> list[Path]:
@@ -80,12 +81,16 @@ class Tree:
 
     @functools.cached_property
     def images(self) -> list[Path]:
-        known = (file for file in self.files if not (self.as_released and dicom.may_be(file)))
-        return [file for file in known if decoding.is_image(file)]
+        return [file for file in self.files if decoding.is_image(file)]
 
     @functools.cached_property
     def readable(self) -> list[Path]:
         return [file for file in self.images if not decoding.needs_extra(file.name)]
+
+    @functools.cached_property
+    def pool(self) -> set[Path]:
+        """The images in folders that say that they have no label, as CVAT's no_label does."""
+        return {f for f in self.readable if any(map(_UNLABELLED.fullmatch, self.parts(f)[:-1]))}
 
     def pictures(self, files: Sequence[Path]) -> Pictures:
         return Pictures.of_files([self.id(file) for file in files], files)

@@ -14,12 +14,6 @@ Layout = dict[Path, tuple[str, ...]]
 
 _MASKS = re.compile(r"(\w+[ _-])?(masks?|segmentations?|annotations|labels)", re.IGNORECASE)
 _NO_CLASS = re.compile("images|imgs|unknown|unlabell?ed", re.IGNORECASE)
-_UNLABELLED = re.compile("no[ _-]?labels?|unlabell?ed([ _-]?(images|data))?", re.IGNORECASE)
-
-
-def unlabelled(tree: Tree) -> set[Path]:
-    """The images in folders that say that they have no label, as CVAT's no_label does."""
-    return {f for f in tree.readable if any(map(_UNLABELLED.fullmatch, tree.parts(f)[:-1]))}
 
 
 def _without_masks(layout: Layout) -> Layout:

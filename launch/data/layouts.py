@@ -1,8 +1,9 @@
 """A data set as it was published: which tables or folders give its labels and its splits."""
 
 import collections
+import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from launch.data import decoding, entries, files, folders, limits, table_files
@@ -19,11 +20,18 @@ _SHARD = re.compile(r"-\d+-of-\d+.*|\d+(?=\.parquet)|(?<=part)-\d{5}[^/]*$")
 _PART = re.compile(r"(.*[ _-])?(part|batch|chunk|shard|images)[ _-]?\d+", re.IGNORECASE)
 
 
-class _Tables:
+class Tables:
     """The tables of images in a folder, and which of them give the labels and splits.
 
     `known` are the files whose labels are known, from class folders or one table of all splits.
     """
+
+    table_type = Table
+    split_names: Mapping[str, tuple[str, ...]] = {
+        "trainval[^/]*$": ("train",),
+        r"\beval(uation)?\b.*\.parquet$": ("test", "val"),
+    }
+    """Tables of such a name are the first of these splits that has no table of its own."""
 
     def __init__(self, tree: Tree, columns: Columns, known: Sequence[Entry] = ()) -> None:
         self.tree, self.known = tree, {entry.image: entry for entry in known}
@@ -38,8 +46,9 @@ class _Tables:
             is_sidecar = path.suffix in (".txt", ".json") and path.stem in described
             if not is_table or is_sidecar or _NEVER_LABELS.search(path.stem):
                 continue
+            split = split_called(path.stem) or tree.split_of(path)
             try:
-                table = Table(path, tree, split_called(path.stem) or tree.split_of(path), columns)
+                table = self.table_type(path, tree, split, columns)
             except (UserError, OSError) as error:
                 self.passed_over[path] = str(error)
                 continue
@@ -50,12 +59,10 @@ class _Tables:
             else:
                 self.passed_over[path] = f"{path} names no image in or below {tree.root}."
         self.all = list(found.values())
-        self._name_split("trainval[^/]*$", "train")
-        if not tree.as_released:
-            self._name_split(r"\beval(uation)?\b.*\.parquet$", "test", "val")
+        for name, splits in self.split_names.items():
+            self._name_split(name, splits)
 
-    def _name_split(self, name: str, *splits: str) -> None:
-        """Tables of this name are the first of `splits` that has no table of its own."""
+    def _name_split(self, name: str, splits: Sequence[str]) -> None:
         free = [split for split in splits if all(table.split != split for table in self.all)]
         for table in self.all:
             if free and re.search(name, self.tree.id(table.path).lower()):
@@ -180,57 +187,78 @@ def _class_names(tables: Sequence[Table]) -> list[str] | None:
     return named[0].class_names if named else None
 
 
-def read_folder(tree: Tree, columns: Columns, needs_classes: bool) -> Source:
-    marked = set() if tree.as_released else folders.unlabelled(tree)
-    images = [file for file in tree.readable if file not in marked]
-    in_folders, refusal = [], files.nothing_readable(tree)
-    try:
-        in_folders = folders.read(tree, images) if tree.readable else []
-    except UserError as error:
-        refusal = str(error)
-    classes = {str(entry.label) for entry in in_folders if entry.split == "train"}
-    known = folders.with_cub_splits(tree, in_folders) if len(classes) > 1 else []
-    tables = _Tables(tree, columns, known)
-    found = _like_folders(tables.labelled(), in_folders)
-    is_labelled = bool(tables.used)
-    are_parts = classes and all(map(_PART.fullmatch, classes)) and not tree.as_released
-    if are_parts and tables.all and not is_labelled:
-        refusal = f"The folders of {tree.root} are named like parts, and not like classes."
-        found, refusal = [], f"{refusal} Set config.label_column, or rename them."
-    elif not needs_classes and all(entry.split != "train" for entry in found):
-        found += folders.as_normal(tree, images)
-    found = tables.with_groups(found)
-    used = {table.path for table in tables.used}
-    if not found:
-        raise UserError("\n".join([refusal, *tables.reasons(used), files.FORMS]))
-    for role in columns.named:
-        if not (is_labelled if role == "label" else used):
-            for table in tables.all:
-                table.named(role)
-            cause = f"config.{role}_column is set, but no table in {tree.root} is used."
-            raise UserError("\n".join([cause, *tables.reasons(used)]))
-    if used:
-        notice(f"Reading {files.listing(table.path for table in tables.used)}.")
-    used |= entries.files_of(found)
-    why = "that no table labels" if is_labelled else "outside the class folders"
-    files.report_unused([f for f in tree.files if f not in used and f not in marked], why)
-    for reason in tables.reasons(used):
-        notice(f"Not used: {reason}")
-    if not is_labelled:
-        folders.report_empty_classes(found, tree.readable)
-    pool = tree.pictures([file for file in tree.readable if file in marked and file not in used])
-    return entries.as_source(found, tree.root, _class_names(tables.used), pool or None)
+class Folder:
+    """A folder of labelled images, whose class folders and tables are read together."""
+
+    tables_type = Tables
+
+    def __init__(self, tree: Tree, columns: Columns) -> None:
+        self.tree, self.columns = tree, columns
+        self.images = [file for file in tree.readable if file not in tree.pool]
+
+    def in_class_folders(self) -> list[Entry]:
+        return folders.read(self.tree, self.images)
+
+    def doubt(self, classes: set[str], tables: Tables) -> str:
+        """Say why folders of these names are no classes, if that is so. No table gave labels."""
+        if classes and tables.all and all(map(_PART.fullmatch, classes)):
+            return (
+                f"The folders of {self.tree.root} are named like parts, and not like classes. "
+                "Set config.label_column, or rename them."
+            )
+        return ""
+
+    def read(self, needs_classes: bool) -> Source:
+        tree, in_folders, refusal = self.tree, [], files.nothing_readable(self.tree)
+        try:
+            in_folders = self.in_class_folders() if tree.readable else []
+        except UserError as error:
+            refusal = str(error)
+        classes = {str(entry.label) for entry in in_folders if entry.split == "train"}
+        known = folders.with_cub_splits(tree, in_folders) if len(classes) > 1 else []
+        tables = self.tables_type(tree, self.columns, known)
+        found = _like_folders(tables.labelled(), in_folders)
+        is_labelled = bool(tables.used)
+        if not is_labelled and (doubt := self.doubt(classes, tables)):
+            found, refusal = [], doubt
+        elif not needs_classes and all(entry.split != "train" for entry in found):
+            found += folders.as_normal(tree, self.images)
+        found = tables.with_groups(found)
+        used = {table.path for table in tables.used}
+        if not found:
+            raise UserError("\n".join([refusal, *tables.reasons(used), files.FORMS]))
+        for role in self.columns.named:
+            if not (is_labelled if role == "label" else used):
+                for table in tables.all:
+                    table.named(role)
+                cause = f"config.{role}_column is set, but no table in {tree.root} is used."
+                raise UserError("\n".join([cause, *tables.reasons(used)]))
+        if used:
+            notice(f"Reading {files.listing(table.path for table in tables.used)}.")
+        used |= entries.files_of(found)
+        why = "that no table labels" if is_labelled else "outside the class folders"
+        files.report_unused([f for f in tree.files if f not in used and f not in tree.pool], why)
+        for reason in tables.reasons(used):
+            notice(f"Not used: {reason}")
+        if not is_labelled:
+            folders.report_empty_classes(found, tree.readable)
+        pool = tree.pictures([f for f in tree.readable if f in tree.pool and f not in used])
+        return entries.as_source(found, tree.root, _class_names(tables.used), pool or None)
 
 
 def groups_by_file(path: Path, columns: Columns) -> dict[Path, str]:
     """What a table, or the tables in a folder, say of images that need have no label."""
-    tables = _Tables(Tree(path), columns).all if path.is_dir() else [lone_table(path, columns)]
+    tables = Tables(Tree(path), columns).all if path.is_dir() else [lone_table(path, columns)]
     return {file: group for table in tables for file, group in table.groups_by_file().items()}
 
 
-def lone_table(path: Path, columns: Columns, as_released: bool = False) -> Table:
-    root = path.parent.parent if _OF_TABLES.fullmatch(path.parent.name) else path.parent
-    return Table(path, Tree(root, as_released), split_called(path.stem), columns)
+def root_of_table(path: Path) -> Path:
+    """Return a table's folder, or the one above a folder with a name such as annotations."""
+    return path.parent.parent if _OF_TABLES.fullmatch(path.parent.name) else path.parent
+
+
+def lone_table(path: Path, columns: Columns) -> Table:
+    return Table(path, Tree(root_of_table(path)), split_called(path.stem), columns)
 
 
 def read_table(table: Table) -> Source:
@@ -252,9 +280,40 @@ def read_unlabelled_folder(tree: Tree) -> Images:
     if tree.readable:
         files.report_unused(sorted({*tree.files} - {*tree.readable}), "")
         return tree.pictures(tree.readable)
-    tables = _Tables(tree, GUESSED)
+    tables = Tables(tree, GUESSED)
     if not (inside := [table for table in tables.all if table.file_column is None]):
         raise UserError("\n".join([files.nothing_readable(tree), *tables.reasons(set())]))
     chosen = tables.chosen([table for table in inside if table.split == "test"] or inside)
     notice(f"Reading {files.listing(table.path for table in chosen)}.")
     return entries.images_of([entry for table in chosen for entry in table.unlabelled()])
+
+
+def _other_images(table: Table, known: set[Path]) -> Iterator[Images]:
+    """Yield the images that a table holds, or names apart from the `known` files."""
+    with contextlib.suppress(UserError):  # A table that is broken gives none.
+        for found in table.every_image():
+            if new := [x for x in found if not (isinstance(x.image, Path) and x.image in known)]:
+                yield entries.images_of(new)
+
+
+def every_image_in_folder(tree: Tree) -> Iterator[Images]:
+    if tree.readable:
+        yield tree.pictures(tree.readable)
+    for table in Tables(tree, GUESSED).all:
+        yield from _other_images(table, {*tree.readable})
+
+
+def every_image_of_table(path: Path) -> Iterator[Images]:
+    """Yield the images inside a table, or else the files below its root and any that it names."""
+    try:
+        table = lone_table(path, GUESSED)
+    except UserError:  # Its columns are unclear, but the files are there all the same.
+        table = None
+    if table and table.file_column is None:
+        yield from _other_images(table, set())
+        return
+    tree = table.tree if table else Tree(root_of_table(path))
+    if tree.readable:
+        yield tree.pictures(tree.readable)
+    if table:
+        yield from _other_images(table, {*tree.readable})

@@ -4,7 +4,6 @@ Every image takes the same three steps: to 256 levels, to the size, to the chann
 """
 
 import collections
-import dataclasses
 import functools
 import math
 import statistics
@@ -15,7 +14,7 @@ from jaxtyping import Shaped, UInt8
 from PIL import Image
 
 from launch.data import decoding, intensities, limits
-from launch.data.arrays import ImageForm, Images, Pictures
+from launch.data.arrays import TAGS_SINCE, ImageForm, Images, Pictures, decoded_for
 from launch.data.decoding import Header, Result
 from launch.data.intensities import BYTES, PixelRange
 from launch.runtime.console import UserError, notice
@@ -142,7 +141,8 @@ class Survey:
                 f"given {self.channels}."
             )
         is_fitted = trained_on not in intensities.STANDARD_RANGES
-        is_mixed = any(self.is_deep) and self.images.as_released  # A release let such runs train.
+        # Earlier decoders let a run train on a mixture of depths.
+        is_mixed = any(self.is_deep) and self.images.decoder < TAGS_SINCE
         if is_fitted and self.are_files and not all(self.is_deep) and not is_mixed:
             place = self.images.places[self.is_deep.index(False)]
             raise UserError(
@@ -197,7 +197,9 @@ class Survey:
 
         transparent = self._each(decode, self._largest)
         cut = [row for row, header in enumerate(self.headers) if header.is_truncated]
-        if cut and 0 < max(prepared[row].max() for row in cut) < 17 - images.as_released:
+        # 12-bit white is 15 when it is cut to 8 bits, and 16 when it is rounded.
+        twelve_bit_white = 16 if images.decoder >= TAGS_SINCE else 15
+        if cut and 0 < max(prepared[row].max() for row in cut) <= twelve_bit_white:
             raise UserError(
                 f"{images.places[cut[0]]} holds 12-bit colour in 16 bits, of which Pillow reads "
                 "only the upper 8. Save such images as TIFFs, or as arrays in an .npz file."
@@ -214,10 +216,7 @@ class Survey:
 
 def prepared_like(images: Images | list[np.ndarray], form: ImageForm, where: str) -> Prepared:
     """Bring further images to a run's form. `where` names them in messages."""
-    if form.decoder < 3 and isinstance(images, Pictures):
-        keeps_bands = form.decoder > 1 or form.shape[2] not in (1, 3)
-        images = dataclasses.replace(images, keeps_bands=keeps_bands, as_released=True)
-    survey = Survey(images, where)
+    survey = Survey(images if isinstance(images, list) else decoded_for(images, form), where)
     if resizing := survey.resizing(form.shape):
         notice(resizing)
     return survey.like(form.shape, form.pixel_range)

@@ -2,13 +2,14 @@
 
 import re
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from launch.configs.presets import SOURCES
 from launch.configs.shared import SHIPPED_SAMPLE
-from launch.data import array_files, arrays, decoding, dicom, entries, files, labels, layouts, tfds
+from launch.data import array_files, decoding, dicom, entries, files, labels, layouts, tfds
 from launch.data.arrays import GUESSED, Columns, Images, Pictures, Raw, Source
 from launch.data.table_files import SUFFIXES
 from launch.runtime.console import UserError
@@ -45,18 +46,30 @@ def _as_npz(path: Path) -> Path:
     return path
 
 
-def read(
-    source: str, columns: Columns = GUESSED, needs_classes: bool = True, as_released: bool = False
-) -> Source:
-    """Images with their labels. Unless it `needs_classes`, a flat folder is the class "normal".
+def is_folder(path: Path) -> bool:
+    """Whether a source is a folder of image files or tables, and not of IDX files."""
+    return path.is_dir() and not array_files.find_idx(path)
 
-    `as_released` reads as release 0.2.0 did, so that its runs find their own images again.
-    """
+
+def is_table(path: Path) -> bool:
+    return path.is_file() and path.suffix.lower() in SUFFIXES
+
+
+def root_of(source: str) -> Path | None:
+    """Return the folder from which a source's files are named, if it is a folder or a table."""
     path = locate(source)
-    if path and path.is_dir() and not array_files.find_idx(path):
-        found = layouts.read_folder(files.Tree(path, as_released), columns, needs_classes)
-    elif path and path.is_file() and path.suffix.lower() in SUFFIXES:
-        found = layouts.read_table(layouts.lone_table(path, columns, as_released))
+    if path and is_table(path):
+        return layouts.root_of_table(path)
+    return path if path and is_folder(path) else None
+
+
+def read(source: str, columns: Columns = GUESSED, needs_classes: bool = True) -> Source:
+    """Images with their labels. Unless it `needs_classes`, a flat folder is the class "normal"."""
+    path = locate(source)
+    if path and is_folder(path):
+        found = layouts.Folder(files.Tree(path), columns).read(needs_classes)
+    elif path and is_table(path):
+        found = layouts.read_table(layouts.lone_table(path, columns))
     elif columns.named:
         raise UserError(f"config.{min(columns.named)}_column is set, but {source} has no table.")
     elif path is None:
@@ -69,14 +82,10 @@ def read(
         raise UserError(f"{path} has no labels. {files.FORMS}")
     else:
         found = array_files.read_npz(_as_npz(path))
-    for split, raw in found.splits.items() if as_released else ():
-        found.splits[split] = raw._replace(images=arrays.as_released(raw.images))
-    return found if as_released or columns.group else dicom.with_patients(found)
+    return found if columns.group else dicom.with_patients(found)
 
 
-def read_unlabelled(
-    source: str, preferred: str = "test", columns: Columns = GUESSED, as_released: bool = False
-) -> Images:
+def read_unlabelled(source: str, preferred: str = "test", columns: Columns = GUESSED) -> Images:
     """Every image of a folder or a table, and of other sources the `preferred` split, if any."""
     if (path := locate(source)) is None:
         return tfds.read_unlabelled(source, preferred)
@@ -84,7 +93,7 @@ def read_unlabelled(
         idx = array_files.find_idx(path)
         found = [idx[x, "images"] for x in (preferred, "test", "train") if (x, "images") in idx]
         if not found:
-            return layouts.read_unlabelled_folder(files.Tree(path, as_released))
+            return layouts.read_unlabelled_folder(files.Tree(path))
         path = found[0]
     if path.suffix.lower() in SUFFIXES:
         return entries.images_of(layouts.lone_table(path, Columns(columns.file)).unlabelled())
@@ -95,6 +104,27 @@ def read_unlabelled(
     if path.suffix.lower() == ".npy":
         return array_files.read_npy(path)
     return array_files.read_npz_images(_as_npz(path), preferred)
+
+
+def every_image(source: str) -> Iterator[Images]:
+    """Yield all the images that a source holds, part by part, whatever their labels and splits.
+
+    Among a folder's or a table's files may be masks, and files that cannot be decoded.
+    """
+    if (path := locate(source)) is None:
+        yield from tfds.every_image(source)
+    elif is_folder(path):
+        yield from layouts.every_image_in_folder(files.Tree(path))
+    elif is_table(path):
+        yield from layouts.every_image_of_table(path)
+    elif path.is_dir():
+        for (_, part), file in array_files.find_idx(path).items():
+            if part == "images":
+                yield array_files.read_idx(file)
+    elif zipfile.is_zipfile(path):
+        yield from array_files.every_npz_image(_as_npz(path))
+    else:
+        yield read_unlabelled(source)
 
 
 def groups_of(source: str, images: Pictures, columns: Columns) -> dict[str, str]:

@@ -20,7 +20,6 @@ from launch.runtime.console import UserError, notice
 SUFFIXES = ".csv", ".tsv", ".txt", ".json", ".jsonl", ".parquet"
 
 _TOP_ROWS = 50
-_RELEASED_ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"
 _FOREIGN_WORD = re.compile(rb"[\0A-z]{0,20}[\x80-\xff][\0@-\xff]*")
 # What the project's own tables put before text that a spreadsheet would take for a formula.
 _APOSTROPHE = re.compile(r"^'(?=[\t\r\n']|\s*[-+=@\uff0d\uff0b\uff1d\uff20])")
@@ -70,27 +69,6 @@ def _tidied(rows: Iterable[tuple[int, Iterable[str]]]) -> Iterator[Row]:
             yield Row(line, cells)
 
 
-def _text(path: Path, as_released: bool) -> str:
-    import chardet
-
-    content = path.read_bytes()
-    # Each word once, since file names and repeated labels would drown the evidence.
-    words = b" ".join(dict.fromkeys(_FOREIGN_WORD.findall(content))) or content
-    encoding = chardet.detect(
-        words,
-        encoding_era=chardet.EncodingEra.MODERN_WEB,
-        prefer_superset=True,
-        include_encodings=_RELEASED_ENCODINGS if as_released else None,
-    )["encoding"]
-    try:
-        text = content.decode(encoding or "utf-8")
-    except UnicodeError:
-        raise UserError(f"{path} is not text in one encoding. Save it as UTF-8.") from None
-    if not text.isascii() and "utf" not in str(encoding).lower():
-        notice(f"{path} is read as {encoding}. If its names come out wrong, save it as UTF-8.")
-    return text
-
-
 def _delimited(path: Path, lines: list[str], delimiter: str, strict: bool) -> Iterator[Row]:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
     line = 1
@@ -116,24 +94,6 @@ def _spaced(lines: list[str]) -> Iterator[Row]:
     return _tidied(rows)
 
 
-def _read_text(path: Path, is_file: Callable[[str], object], as_released: bool) -> Content:
-    lines = io.StringIO(_text(path, as_released), newline="").readlines()
-    # Sniffers fail on titles, or on cells that hold such marks. A tie goes to the rarer mark.
-    starts = [line[:1000] for line in lines[:_TOP_ROWS]]
-    divided = {x: sum(len(row) > 1 for row in csv.reader(starts, delimiter=x)) for x in "\t;|,"}
-    delimiter = max(divided, key=divided.__getitem__)
-    top = list(_tidied(_delimited(path, lines[:_TOP_ROWS], delimiter, strict=False)))
-    if 2 * divided[delimiter] < len(top) and not any(is_file(row.cells[0]) for row in top):
-        spaced = list(_spaced(lines[:_TOP_ROWS]))
-        if any(len(row.cells) > 1 and any(map(is_file, row.cells[:2])) for row in spaced):
-            return Content(spaced, lambda: _spaced(lines), {}, {})
-    if any(row.called("selection") for row in top) and not as_released:
-        given = _delimited(path, lines, delimiter, strict=True)
-        rows = list(_tidied((line, (_APOSTROPHE.sub("", x) for x in row)) for line, row in given))
-        return Content(rows[:_TOP_ROWS], lambda: rows, {}, {})
-    return Content(top, lambda: _tidied(_delimited(path, lines, delimiter, strict=True)), {}, {})
-
-
 def _cell(value: Any) -> str:
     if isinstance(value, list) and len(value) == 1:
         return _cell(value[0])
@@ -148,19 +108,6 @@ def _of_records(records: list[dict[str, Any]]) -> Content:
     cells = ([_cell(record.get(key)) for key in keys] for record in records)
     rows = [Row(0, keys), *itertools.starmap(Row, enumerate(cells, 1))]
     return Content(rows[:_TOP_ROWS], lambda: rows, {}, {})
-
-
-def _read_json(path: Path, text: str) -> Content:
-    try:
-        if text.lstrip().startswith("[") or path.suffix.lower() == ".json":
-            records = json.loads(text)
-        else:
-            records = [json.loads(line) for line in re.split("[\r\n]", text) if line.strip()]
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path} is not valid JSON: {error}.") from None
-    if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
-        raise UserError(f'{path} is not a list of records, like {{"file": ..., "label": ...}}.')
-    return _of_records([_flat_task(record) for record in records])
 
 
 def _flat_task(record: dict[str, Any]) -> dict[str, Any]:
@@ -186,34 +133,104 @@ def _class_names(described: Any, column: str = "") -> Iterator[tuple[str, list[s
             yield from _class_names(part, described.get("name", column) if is_wrapper else key)
 
 
-def _read_parquet(path: Path, as_released: bool) -> Content:
-    if not importlib.util.find_spec("pyarrow"):
-        raise UserError(f"{path} is a Parquet file. {extras.how_to_install()}")
-    import pyarrow.parquet
-    from huggingface_hub import metadata_load
+class TableFile:
+    """A table's file. `is_file` tells a name with spaces from a name and a label."""
 
-    try:
-        with path.open("rb") as file:
-            table = pyarrow.parquet.read_table(file)
-    except (pyarrow.ArrowException, OSError) as error:
-        raise UserError(f"{path} is not a readable Parquet file: {error}") from None
-    records, encoded = table.to_pylist(), {}
-    for key in table.column_names:
-        values = [x.get("bytes") if isinstance(x := record[key], dict) else x for record in records]
-        if any(isinstance(value, bytes) for value in values):
-            encoded[key] = [value or b"" for value in values]
-    described = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
-    if not described and path.parent.name == "data" and not as_released:
-        with contextlib.suppress(Exception):  # The data set's card may be absent, or no YAML.
-            described = metadata_load(path.parent.parent / "README.md")
-    return _of_records(records)._replace(encoded=encoded, class_names=dict(_class_names(described)))
+    encodings: tuple[str, ...] | None = None
+    """Those that a text may be in. None allows all that are in use."""
 
+    def __init__(self, path: Path, is_file: Callable[[str], object]) -> None:
+        self.path, self.is_file = path, is_file
 
-def read(path: Path, is_file: Callable[[str], object], as_released: bool) -> Content:
-    """`is_file` tells a name with spaces from a name and a label."""
-    limits.check_saved(path.stat().st_size, path)
-    if path.suffix.lower() == ".parquet":
-        return _read_parquet(path, as_released)
-    if path.suffix.lower().startswith(".json"):
-        return _read_json(path, _text(path, as_released))
-    return _read_text(path, is_file, as_released)
+    def read(self) -> Content:
+        limits.check_saved(self.path.stat().st_size, self.path)
+        if self.path.suffix.lower() == ".parquet":
+            return self._read_parquet()
+        if self.path.suffix.lower().startswith(".json"):
+            return self._read_json()
+        return self._read_text()
+
+    def is_escaped(self, top: list[Row]) -> bool:
+        """Whether the project wrote the table, and so put apostrophes before formulas."""
+        return any(row.called("selection") for row in top)
+
+    def card(self) -> Any:
+        """Return the metadata in the README.md of a Hugging Face data set, if there is any."""
+        from huggingface_hub import metadata_load
+
+        if self.path.parent.name == "data":
+            with contextlib.suppress(Exception):  # It may be absent, or no YAML.
+                return metadata_load(self.path.parent.parent / "README.md")
+        return None
+
+    def _text(self) -> str:
+        import chardet
+
+        path, content = self.path, self.path.read_bytes()
+        # Each word once, since file names and repeated labels would drown the evidence.
+        words = b" ".join(dict.fromkeys(_FOREIGN_WORD.findall(content))) or content
+        encoding = chardet.detect(
+            words,
+            encoding_era=chardet.EncodingEra.MODERN_WEB,
+            prefer_superset=True,
+            include_encodings=self.encodings,
+        )["encoding"]
+        try:
+            text = content.decode(encoding or "utf-8")
+        except UnicodeError:
+            raise UserError(f"{path} is not text in one encoding. Save it as UTF-8.") from None
+        if not text.isascii() and "utf" not in str(encoding).lower():
+            notice(f"{path} is read as {encoding}. If its names come out wrong, save it as UTF-8.")
+        return text
+
+    def _read_text(self) -> Content:
+        path, is_file = self.path, self.is_file
+        lines = io.StringIO(self._text(), newline="").readlines()
+        # Sniffers fail on titles, or on cells that hold such marks. A tie goes to the rarer mark.
+        starts = [line[:1000] for line in lines[:_TOP_ROWS]]
+        divided = {x: sum(len(row) > 1 for row in csv.reader(starts, delimiter=x)) for x in "\t;|,"}
+        delimiter = max(divided, key=divided.__getitem__)
+        top = list(_tidied(_delimited(path, lines[:_TOP_ROWS], delimiter, strict=False)))
+        if 2 * divided[delimiter] < len(top) and not any(is_file(row.cells[0]) for row in top):
+            spaced = list(_spaced(lines[:_TOP_ROWS]))
+            if any(len(row.cells) > 1 and any(map(is_file, row.cells[:2])) for row in spaced):
+                return Content(spaced, lambda: _spaced(lines), {}, {})
+        if self.is_escaped(top):
+            given = _delimited(path, lines, delimiter, strict=True)
+            rows = list(_tidied((at, (_APOSTROPHE.sub("", x) for x in row)) for at, row in given))
+            return Content(rows[:_TOP_ROWS], lambda: rows, {}, {})
+        return Content(
+            top, lambda: _tidied(_delimited(path, lines, delimiter, strict=True)), {}, {}
+        )
+
+    def _read_json(self) -> Content:
+        path, text = self.path, self._text()
+        try:
+            if text.lstrip().startswith("[") or path.suffix.lower() == ".json":
+                records = json.loads(text)
+            else:
+                records = [json.loads(line) for line in re.split("[\r\n]", text) if line.strip()]
+        except json.JSONDecodeError as error:
+            raise UserError(f"{path} is not valid JSON: {error}.") from None
+        if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
+            raise UserError(f'{path} is not a list of records, like {{"file": ..., "label": ...}}.')
+        return _of_records([_flat_task(record) for record in records])
+
+    def _read_parquet(self) -> Content:
+        if not importlib.util.find_spec("pyarrow"):
+            raise UserError(f"{self.path} is a Parquet file. {extras.how_to_install()}")
+        import pyarrow.parquet
+
+        try:
+            with self.path.open("rb") as file:
+                table = pyarrow.parquet.read_table(file)
+        except (pyarrow.ArrowException, OSError) as error:
+            raise UserError(f"{self.path} is not a readable Parquet file: {error}") from None
+        records, encoded = table.to_pylist(), {}
+        for key in table.column_names:
+            values = [x.get("bytes") if isinstance(x := row[key], dict) else x for row in records]
+            if any(isinstance(value, bytes) for value in values):
+                encoded[key] = [value or b"" for value in values]
+        described = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
+        class_names = dict(_class_names(described or self.card()))
+        return _of_records(records)._replace(encoded=encoded, class_names=class_names)

@@ -4,15 +4,15 @@ import functools
 import itertools
 import re
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from launch.data import labels, limits, pixel_tables, table_files
+from launch.data import labels, limits, pixel_tables
 from launch.data.arrays import Columns, split_called
 from launch.data.decoding import is_image, is_image_name
 from launch.data.entries import Entry
 from launch.data.files import Tree
-from launch.data.table_files import Row
+from launch.data.table_files import Row, TableFile
 from launch.runtime.console import UserError, notice
 
 _FILE = "(image|img|photo|picture)?(file)?(name|path|id)?s?"
@@ -33,9 +33,11 @@ class Table:
     Making one parses only the top rows. `split` is that of the whole table, if it has one.
     """
 
+    file_type = TableFile
+
     def __init__(self, path: Path, tree: Tree, split: str | None, columns: Columns) -> None:
         self.path, self.tree, self.split, self.columns = path, tree, split, columns
-        self._content = table_files.read(path, self._find, tree.as_released)
+        self._content = self.file_type(path, self._find).read()
         top = self._content.top
         self.file_column: int | None = None
         self._pixels: list[int] | None = None
@@ -162,6 +164,16 @@ class Table:
         origins = ((self.path, row.line) for row in self.rows)
         return [Entry(image, "", origin) for image, origin in zip(images, origins, strict=True)]
 
+    def every_image(self) -> Iterator[list[Entry]]:
+        """Yield the images of each column that has any, without the files that are missing."""
+        if (at := self.file_column) is not None:
+            named = ((row, file) for row in self.rows for file in self._find(row.at(at)))
+            yield [Entry(file, row.at(at), (self.path, row.line)) for row, file in named]
+        elif not self._content.encoded:
+            yield self.unlabelled()
+        for images in self._content.encoded.values():
+            yield [Entry(x, "", (self.path, line)) for line, x in enumerate(images, 1) if x]
+
     @functools.cached_property
     def roles(self) -> dict[str, list[int]]:
         """The columns that may play each role. One that is named, or taken, plays no other."""
@@ -175,23 +187,29 @@ class Table:
             cells = (row.at(at) for row in self.rows)
             return not is_label and all(split_called(x) and not is_image_name(x) for x in cells)
 
-        def headed(heading: str) -> list[int]:
-            return [at for at in header.matching(heading) if at in free]
-
-        roles = {"split": headed(_SPLIT) or [*filter(holds_splits, free)]}
+        headed = [at for at in header.matching(_SPLIT) if at in free]
+        roles = {"split": headed or [*filter(holds_splits, free)]}
         if len(roles["split"]) > 1:
             names = _naming(header, roles["split"])
             raise UserError(f"{self.path}: {names} may be the split. Keep one.")
         free = [at for at in free if at not in roles["split"]]
-        groups = [] if self.columns.group.lower() == "none" else headed(_GROUP)
-        roles["group"] = [at for at in groups if not _are_marks(self._cells(at))]
-        roles["mask"] = [at for at in headed(_MASK) if any(map(is_image_name, self._cells(at)))]
-        roles["selection"] = [at for at in headed("selection") if _SELECTIONS & {*self._cells(at)}]
-        if self.tree.as_released:
-            roles |= {"group": [], "mask": [], "selection": []}
+        roles |= self.optional_roles(free)
         free = [at for at in free if not any(at in columns for columns in roles.values())]
         filled = [at for at in free if any(row.at(at) for row in self.rows)]
         return roles | {"label": [at for at in filled if header.at(at) or not header.cells]}
+
+    def optional_roles(self, free: list[int]) -> dict[str, list[int]]:
+        """Find the columns of groups, of masks and of the selection, among the `free` ones."""
+
+        def headed(heading: str) -> list[int]:
+            return [at for at in self.header.matching(heading) if at in free]
+
+        groups = [] if self.columns.group.lower() == "none" else headed(_GROUP)
+        return {
+            "group": [at for at in groups if not _are_marks(self._cells(at))],
+            "mask": [at for at in headed(_MASK) if any(map(is_image_name, self._cells(at)))],
+            "selection": [at for at in headed("selection") if _SELECTIONS & {*self._cells(at)}],
+        }
 
     def _groups(self) -> list[str]:
         """Each row's, by the named column or else the coarsest of the obvious ones."""
@@ -260,11 +278,15 @@ class Table:
                 raise self._error(row, f"{_naming(self.header, columns)} are not one-hot")
         return [self.header.at(columns[marks.index("1")]) for marks in cells]
 
+    @property
+    def may_combine(self) -> bool:
+        """Whether a label that reads as a mixture of others is a class of its own."""
+        return bool(self.columns.label or self.roles["selection"])
+
     def labelled(self) -> list[Entry]:
         self.named("file")
         lines = {x: row.line for x, row in zip(self.labels[::-1], self.rows[::-1], strict=True)}
-        may_combine = self.columns.label or self.roles["selection"] or self.tree.as_released
-        labels.check_written(lines, self.path, bool(may_combine))
+        labels.check_written(lines, self.path, self.may_combine)
         if self.header.cells and not self.heads_its_labels and self.split in (None, "train"):
             notice(f"{self.path}: the labels are the column {min(self.label_headings)!r}.")
         numbered, entries = self.class_names is not None, []

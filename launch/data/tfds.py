@@ -94,3 +94,10 @@ def read_unlabelled(name: str, preferred: str) -> Images:
         if split != preferred:
             notice(f"{name} has no {preferred} split: using its {split} split.")
         return _images(name, archive, split, np.arange(len(archive[f"y_{split}"])))
+
+
+def every_image(name: str) -> Iterator[Images]:
+    """Yield each split, with any images whose labels are withheld."""
+    with _opened(name) as archive:
+        for split in filter(lambda split: f"y_{split}" in archive, SPLITS):
+            yield _images(name, archive, split, np.arange(len(archive[f"y_{split}"])))

@@ -10,7 +10,7 @@ import tifffile
 from PIL import Image, TiffImagePlugin
 
 from launch.data import extras
-from launch.data.arrays import Bands
+from launch.data.arrays import TAGS_SINCE, Bands
 from launch.runtime.console import UserError
 
 # It logs odd metadata once for each file. What harms the pixels is checked here.
@@ -52,15 +52,16 @@ def _as_shown(image: np.ndarray, page: tifffile.TiffPage) -> np.ndarray:
     return image[:, ::-1] if orientation in (2, 3, 6, 7) else image
 
 
-def read_bands(file: BinaryIO, place: str, as_released: bool) -> Bands | None:
+def read_bands(file: BinaryIO, place: str, decoder: int) -> Bands | None:
     """None for any file that Pillow reads as well."""
     is_tiff = file.read(4) in TiffImagePlugin.PREFIXES
     file.seek(0)
     if not is_tiff:
         return None
+    reads_tags = decoder >= TAGS_SINCE
     with tifffile.TiffFile(file) as tiff:
         series, planes = tiff.series[0], (tiff.imagej_metadata or {}).get("images", 0)
-        if planes * series.keyframe.size > sum(x.size for x in tiff.series) and not as_released:
+        if planes * series.keyframe.size > sum(x.size for x in tiff.series) and reads_tags:
             raise ValueError("it is cut short")  # tifffile only logs this, and gives what is left.
         page, axes, dtype = series.keyframe, _axes(series), series.dtype.name
         count = math.prod(n for axis, n in zip(axes, series.shape, strict=True) if axis in "SC")
@@ -69,7 +70,7 @@ def read_bands(file: BinaryIO, place: str, as_released: bool) -> Bands | None:
         has_tags = page.photometric == _MIN_IS_WHITE or "GDAL_NODATA" in page.tags
         is_grey = count == 1 and dtype in _PILLOW_GREYS
         is_colour = count == colours and page.photometric > 1 and dtype == "uint8"
-        if is_colour or (is_grey and (as_released or not has_tags or series.dtype.itemsize == 1)):
+        if is_colour or (is_grey and (not (reads_tags and has_tags) or series.dtype.itemsize == 1)):
             return None
         if Image.MAX_IMAGE_PIXELS and series.size > 6 * Image.MAX_IMAGE_PIXELS:
             raise Image.DecompressionBombError(f"It has {series.size:,} values")
@@ -78,7 +79,7 @@ def read_bands(file: BinaryIO, place: str, as_released: bool) -> Bands | None:
         except (ImportError, ValueError):
             if importlib.util.find_spec("imagecodecs") or page.compression == 1:
                 raise
-            if as_released:
+            if not reads_tags:
                 return None
             raise UserError(f"{place} is a compressed TIFF. {extras.how_to_install()}") from None
         order = sorted(range(len(axes)), key=lambda at: "YXCS".find(axes[at]))
@@ -86,4 +87,4 @@ def read_bands(file: BinaryIO, place: str, as_released: bool) -> Bands | None:
         frames = array.transpose(order).reshape(-1, *sides, count)
         if has_alpha and _is_opacity(frames[0, ..., -1]):
             return None
-        return Bands(frames[0] if as_released else _as_shown(frames[0], page), len(frames) > 1)
+        return Bands(_as_shown(frames[0], page) if reads_tags else frames[0], len(frames) > 1)

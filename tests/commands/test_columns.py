@@ -9,7 +9,7 @@ from launch.data import sources
 from launch.data.arrays import Columns
 from launch.report.predictions import _cell
 from launch.runtime.console import UserError
-from tests.commands.test_image_files import FILES, GREY, LABELS, NAMES, save, write
+from tests.commands.test_image_files import FILES, GREY, LABELS, NAMES, read_by_format, save, write
 
 PATIENTS = [f"Smith{row // 6}" for row in range(18)]
 LESIONS = [f"L{row // 2}" for row in range(18)]
@@ -65,7 +65,7 @@ def test_the_coarsest_obvious_column_is_the_group_and_never_the_label(flat, caps
     with pytest.raises(UserError, match=r"config\.label_column"):
         train(path)
     assert train(path, label="subject").groups is None
-    assert sources.read(str(path), as_released=True).splits["train"].labels.tolist() == PATIENTS
+    assert read_by_format(2, path).splits["train"].labels.tolist() == PATIENTS
 
 
 @pytest.mark.parametrize("columns", [{"patient": PATIENTS}, {"patient": PATIENTS, "label": KINDS}])
@@ -114,4 +114,4 @@ def test_a_folder_marked_as_unlabelled_is_the_pool(tmp_path, classes, pool):
     assert source.splits["train"].labels.tolist() == KINDS
     assert source.pool.ids == [f"{pool}/1.png"]
     if pool == "no_label":
-        assert pool in sources.read(str(tmp_path), as_released=True).splits["train"].labels
+        assert pool in read_by_format(2, tmp_path).splits["train"].labels

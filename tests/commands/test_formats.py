@@ -8,8 +8,9 @@ import pytest
 import scipy.io
 import tifffile
 
-from launch.data import decoding, further, sources
-from launch.data.preparation import Survey
+from launch.data import decoding, further
+from launch.data.arrays import ImageForm
+from launch.data.preparation import prepared_like
 from launch.runtime.console import UserError
 from tests.commands.test_data import load
 from tests.commands.test_image_files import (
@@ -22,6 +23,7 @@ from tests.commands.test_image_files import (
     assert_same,
     converted,
     cut,
+    read_by_format,
     save,
     write,
 )
@@ -81,8 +83,10 @@ def test_compressed_tiffs_without_their_codecs_name_the_extra(tmp_path, monkeypa
     monkeypatch.setattr(tifffile.TiffPageSeries, "asarray", lambda _: int("no codec"))
     with pytest.raises(UserError, match=r"is a compressed TIFF.*bda-jax\[formats\]"):
         load(tmp_path)
-    released = sources.read(str(tmp_path), as_released=True).splits["train"].images
-    np.testing.assert_array_equal(Survey(released, "").like((16, 14, 3), (0, 255)), images[..., :3])
+    released = read_by_format(2, tmp_path).splits["train"].images
+    np.testing.assert_array_equal(
+        prepared_like(released, ImageForm((16, 14, 3), (0, 255), 2), ""), images[..., :3]
+    )
 
 
 def test_mixed_bands_are_refused(tmp_path):

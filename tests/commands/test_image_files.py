@@ -12,8 +12,10 @@ import pytest
 from PIL import Image, ImageFile
 
 from launch.data import further, limits
+from launch.data.arrays import Columns
 from launch.predictor import Predictor
 from launch.runtime.console import UserError
+from launch.workdir.migrations import readings
 from tests import tiny
 from tests.commands import running
 from tests.commands.running import prepare_like
@@ -38,6 +40,11 @@ def write(folder, images=GREY, files=FILES):
     for name, image in zip(files, images, strict=True):
         save(folder / name, image)
     return folder
+
+
+def read_by_format(version, source):
+    """What a run that began with that workdir format first takes the source for."""
+    return next(readings.former_sources(str(source), Columns(), True, version))
 
 
 def as_arrays(tmp_path, images=GREY, **settings):

@@ -13,7 +13,7 @@ from launch.data.arrays import Columns
 from launch.runtime.console import UserError
 from tests import tiny
 from tests.commands.test_data import load
-from tests.commands.test_image_files import save
+from tests.commands.test_image_files import read_by_format, save
 
 NAMES = ("ant", "bee", "sea fly")
 NUMBERS = ("0", "1", "2")
@@ -333,7 +333,7 @@ def test_class_names_in_other_forms_and_a_split_called_eval(tmp_path, kind):
     write_parquet(tmp_path / "data" / "eval-00000-of-00001.parquet", ROWS["test"], kind=kind)
     (tmp_path / "README.md").write_text("" if kind else CARD)
     assert_holds(tmp_path, TWO)
-    assert [*sources.read(str(tmp_path), as_released=True).splits] == ["train"]
+    assert [*read_by_format(2, tmp_path).splits] == ["train"]
 
 
 def test_sparks_shards_are_one_table_under_one_limit(tmp_path, monkeypatch):
@@ -353,7 +353,7 @@ def test_parts_are_not_taken_for_classes(tmp_path):
         sources.read(str(tmp_path))
     summary = sources.summary(sources.read(str(tmp_path), Columns(label="dx")))
     assert summary == "train: 18 images: ant 6, bee 6, sea fly 6"
-    assert len({*sources.read(str(tmp_path), as_released=True).splits["train"].labels}) == 2
+    assert len({*read_by_format(2, tmp_path).splits["train"].labels}) == 2
 
 
 def test_mvtec_and_its_masks(tmp_path, capsys):

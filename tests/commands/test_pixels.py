@@ -1,5 +1,6 @@
 """Pixels as a viewer shows them: ranges, TIFF tags, colour profiles and DICOM."""
 
+import dataclasses
 import importlib.util
 import struct
 
@@ -11,10 +12,10 @@ from PIL import Image, ImageCms
 from pydicom import Dataset, encaps, uid
 
 from launch.data import sources
-from launch.data.arrays import Columns, as_released
+from launch.data.arrays import Columns
 from launch.data.preparation import Survey
 from launch.runtime.console import UserError
-from tests.commands.test_image_files import COLOUR, FILES, GREY, save, write
+from tests.commands.test_image_files import COLOUR, FILES, GREY, read_by_format, save, write
 
 BYTES = 0, 255
 
@@ -26,6 +27,10 @@ def fitted(images):
 
 def files(path):
     return sources.read_unlabelled(str(path))
+
+
+def by_decoder_2(images):
+    return dataclasses.replace(images, decoder=2)
 
 
 def like(images, trained_on=BYTES, channels=1):
@@ -103,7 +108,7 @@ def test_tags_apply_at_16_bits(tmp_path):
     ink = np.dstack([65535 - deep, 0 * deep[..., 0]])
     np.testing.assert_array_equal(shown(ink, 3, photometric="separated"), COLOUR[0])
     np.testing.assert_array_equal(shown(ink[..., 0], 1, photometric="miniswhite"), GREY[0])
-    released = shown(ink[..., 0], 1, as_released, photometric="miniswhite")
+    released = shown(ink[..., 0], 1, by_decoder_2, photometric="miniswhite")
     np.testing.assert_array_equal(released, 255 - GREY[0])
     for orientation in range(1, 9):
         rgb = {"photometric": "rgb", "extratags": [(274, "H", 1, orientation, True)]}
@@ -146,7 +151,7 @@ def test_a_colour_profile_is_converted_to_srgb(tmp_path, mode):
     image = Image.fromarray(COLOUR[0]).quantize().convert(mode)
     path = save(tmp_path / "image.png", image, icc_profile=swapped)
     assert np.abs(like(files(path), channels=3)[0] - COLOUR[0, ..., ::-1].astype(int)).max() <= 1
-    np.testing.assert_array_equal(like(as_released(files(path)), channels=3)[0], COLOUR[0])
+    np.testing.assert_array_equal(like(by_decoder_2(files(path)), channels=3)[0], COLOUR[0])
     save(path, image, icc_profile=b"broken")
     np.testing.assert_array_equal(like(files(path), channels=3)[0], COLOUR[0])
 
@@ -235,8 +240,7 @@ def test_patients_are_groups_and_are_never_named(tmp_path, monkeypatch, capsys, 
     with pytest.raises(UserError, match=r"17(\.dcm)? cannot be read") as error:
         fitted(tmp_path)
     assert "Secret" not in "".join([summary, str(error.value), caplog.text, *capsys.readouterr()])
-    with pytest.raises(UserError, match="no readable images"):
-        sources.read(str(tmp_path), as_released=True)
+    assert read_by_format(2, write(tmp_path)).splits["train"].images.ids == FILES
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(UserError, match=r"is a DICOM file.*bda-jax\[formats\]"):
         fitted(tmp_path)

@@ -7,7 +7,15 @@ from launch.data import further, sources
 from launch.data.arrays import Columns
 from launch.runtime.console import UserError
 from tests.commands.test_data import load
-from tests.commands.test_image_files import GREY, LABELS, NAMES, assert_same, save, write
+from tests.commands.test_image_files import (
+    GREY,
+    LABELS,
+    NAMES,
+    assert_same,
+    read_by_format,
+    save,
+    write,
+)
 
 FILES = [f"{row:02}.png" for row in range(len(LABELS))]
 
@@ -75,9 +83,9 @@ def test_labels_in_any_script(folder):
 def test_odd_labels_do_not_sway_the_encoding(folder, name, encoding):
     path = table(folder, row="{file}," + name * 5 + "{number}\n", encoding=encoding)
     # In one byte a letter, nonsense is as likely in another script. Released runs knew only one.
-    for as_released in {True, encoding == "cp1252"}:
-        source = sources.read(str(path), as_released=as_released)
-        assert source.splits["train"].labels[0] == name * 5 + "0"
+    assert read_by_format(2, path).splits["train"].labels[0] == name * 5 + "0"
+    if encoding != "cp1252":
+        assert sources.read(str(path)).splits["train"].labels[0] == name * 5 + "0"
 
 
 @pytest.mark.parametrize(
@@ -106,8 +114,8 @@ def test_a_row_with_several_labels(folder, mixture):
     path = table(folder, end=f"a/twin.png,{mixture}")
     with pytest.raises(UserError, match=r"line 20: .*several labels.*config\.label_column"):
         sources.read(str(path))
-    for how in {"columns": Columns(label="label")}, {"as_released": True}:
-        assert len({*sources.read(str(path), **how).splits["train"].labels}) == 4
+    for source in sources.read(str(path), Columns(label="label")), read_by_format(2, path):
+        assert len({*source.splits["train"].labels}) == 4
 
 
 def test_numbers_as_labels(folder, clean):
