@@ -108,6 +108,9 @@ class RunConfig:
         """The key of the training set's total objective in result.json; None leaves it out."""
         return None
 
+    def for_cross_validation(self) -> Self:
+        return self
+
     def pinned(self) -> Self:
         """This config, with the identity of any pretrained weights filled in and checked."""
         return self

@@ -132,7 +132,7 @@ def announce_absent(names: list[str], folder: Path) -> None:
         )
 
 
-def as_source(table: Path, folder: Path) -> Source:
+def as_source(table: Path, folder: Path, has_groups: bool = True) -> Source:
     """The labelled images that are still in their folder."""
     rows = {id_of(row.file, folder): row for row in read(table)}
     found = located({name: row.digest for name, row in rows.items()}, folder)
@@ -148,7 +148,7 @@ def as_source(table: Path, folder: Path) -> Source:
             id=found[name],
             origin=(table, 0),
             label=row.label,
-            group=row.group,
+            group=row.group if has_groups else "",
             is_random=row.selection == "random",
         )
         for name, row in rows.items()

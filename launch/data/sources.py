@@ -9,7 +9,17 @@ import numpy as np
 
 from launch.configs.presets import SOURCES
 from launch.configs.shared import SHIPPED_SAMPLE
-from launch.data import array_files, decoding, dicom, entries, files, labels, layouts, tfds
+from launch.data import (
+    array_files,
+    decoding,
+    dicom,
+    entries,
+    files,
+    labels,
+    layouts,
+    page_labels,
+    tfds,
+)
 from launch.data.arrays import GUESSED, Columns, Images, Pictures, Raw, Source
 from launch.data.table_files import SUFFIXES
 from launch.runtime.console import UserError
@@ -59,7 +69,7 @@ def root_of(source: str) -> Path | None:
     """Return the folder from which a source's files are named, if it is a folder or a table."""
     path = locate(source)
     if path and is_table(path):
-        return layouts.root_of_table(path)
+        return page_labels.folder_of(path) or layouts.root_of_table(path)
     return path if path and is_folder(path) else None
 
 
@@ -68,6 +78,8 @@ def read(source: str, columns: Columns = GUESSED, needs_classes: bool = True) ->
     path = locate(source)
     if path and is_folder(path):
         found = layouts.Folder(files.Tree(path), columns).read(needs_classes)
+    elif path and (folder := page_labels.folder_of(path)):
+        return page_labels.as_source(path, folder, has_groups=columns.group.lower() != "none")
     elif path and is_table(path):
         found = layouts.read_table(layouts.lone_table(path, columns))
     elif columns.named:
@@ -95,6 +107,8 @@ def read_unlabelled(source: str, preferred: str = "test", columns: Columns = GUE
         if not found:
             return layouts.read_unlabelled_folder(files.Tree(path))
         path = found[0]
+    if folder := page_labels.folder_of(path):
+        return page_labels.as_source(path, folder).splits["train"].images
     if path.suffix.lower() in SUFFIXES:
         return entries.images_of(layouts.lone_table(path, Columns(columns.file)).unlabelled())
     if array_files.is_idx_name(path.name):
@@ -115,6 +129,8 @@ def every_image(source: str) -> Iterator[Images]:
         yield from tfds.every_image(source)
     elif is_folder(path):
         yield from layouts.every_image_in_folder(files.Tree(path))
+    elif folder := page_labels.folder_of(path):
+        yield from layouts.every_image_in_folder(files.Tree(folder))
     elif is_table(path):
         yield from layouts.every_image_of_table(path)
     elif path.is_dir():

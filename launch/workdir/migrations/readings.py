@@ -3,11 +3,9 @@
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
 from launch.data import dicom, entries, folders, layouts, sources
-from launch.data.arrays import GUESSED, Columns, Source, split_called
-from launch.data.examples import Description
+from launch.data.arrays import GUESSED, Columns, Images, Source, split_called
 from launch.data.files import Tree
 from launch.data.table_files import Row, TableFile
 from launch.data.tables import Table
@@ -17,12 +15,6 @@ _FIRST_SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".bmp", ".tif", ".tiff", ".gif"),
     *(".ppm", ".pgm", ".pbm", ".pnm"),
 )
-
-
-def described(fields: dict[str, Any], version: int, first_version: int) -> Description:
-    if version < 3:
-        fields |= {"former_reading": first_version, "is_split_by_group": False}
-    return Description(**fields)
 
 
 class _Tree2(Tree):
@@ -108,3 +100,11 @@ def former_sources(
             yield source
     if len(refusals) == len(ways):
         raise refusals[0]
+
+
+def former_pools(source: str, file_column: str, first_format_version: int) -> Iterator[Images]:
+    """Yield each way in which a release may have read unlabelled images, and then today's."""
+    if (path := sources.locate(source)) and sources.is_folder(path) and first_format_version <= 2:
+        if images := (tree := _Tree2(path)).readable:
+            yield tree.pictures(images)
+    yield sources.read_unlabelled(source, "train", Columns(file_column))
