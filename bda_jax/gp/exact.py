@@ -115,7 +115,9 @@ class ExactPosterior(PyTree):
     ) -> tuple[Float[Array, "N K"], Float[Array, "N K"]]:
         """`predict` at each training input, given the other examples, or the other `groups`."""
         precision = blocks_of(_precision(self.factor))
-        mean, variance = leave_groups_out(self.targets, jnp.asarray(self.alpha), precision, groups)
+        alpha = jnp.asarray(self.alpha)
+        with jax.default_matmul_precision("highest"):
+            mean, variance = leave_groups_out(self.targets, alpha, precision, groups)
         return moments(mean, variance - self.prior.noise_variance)
 
     def patch_responses(self, x: ArrayLike) -> Float[Array, "N rows cols K"]:

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Float
 from bda_jax._core.checks import require_at_least
 from bda_jax.augmentations.resampling import affine_points, resample, rotation
 from bda_jax.kernels.base import Kernel, check_no_noise
+from bda_jax.kernels.distances import matmul
 from bda_jax.kernels.patches import as_images
 from bda_jax.kernels.pytree import from_log, static, to_log
 
@@ -97,7 +98,7 @@ class Invariant(Kernel):
         angle, zoom, stretch, shear = jnp.stack(ranges) * point[:4]
         squeeze = jnp.array([[jnp.exp(zoom + stretch), 0], [shear, jnp.exp(zoom - stretch)]])
         pixels = shift * point[4:] * jnp.array(image.shape[:2])
-        return resample(image, affine_points(image, rotation(angle) @ squeeze, pixels))
+        return resample(image, affine_points(image, matmul(rotation(angle), squeeze), pixels))
 
     @property
     def _is_convolutional(self) -> bool:

@@ -4,8 +4,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from bda_jax.nets.batch_parts import in_parts
-
 _PIXELS_AT_ONCE = 2048
 """Few enough that their shifted copies stay in the cache."""
 
@@ -17,6 +15,13 @@ def plain_convolution(
     return jax.lax.conv_general_dilated(
         maps, filters, (stride, stride), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
     )
+
+
+def in_parts(maps: Float[Array, "B H W C"], most: int) -> Float[Array, "parts images H W C"]:
+    """Split a batch into the fewest equal parts of at most `most` images. Zeros fill the last."""
+    parts = -(-len(maps) // most)
+    padded = jnp.pad(maps, ((0, -len(maps) % parts), (0, 0), (0, 0), (0, 0)))
+    return padded.reshape(parts, -1, *maps.shape[1:])
 
 
 def _neighbours(maps: Float[Array, "B H W C"], axis: int) -> Float[Array, "pixels C_thrice"]:

@@ -16,11 +16,16 @@ _MOST_PIXELS = 2**20
 
 
 def _responses(images: Images, filters: Float[Array, "h w C F"]) -> Float[Array, "B H W F"]:
-    """Edges repeat. Padding with zeros would add a border whose contrast outweighs the image's."""
+    """Return the filters' responses at every pixel, in full precision, with repeated edges.
+
+    Padding with zeros would add a border whose contrast outweighs the image's. A weak component is
+    a small difference of pixels, scaled up, so an accelerator's usual rounding would swamp it.
+    """
     size, (_, height, width, _) = len(filters), images.shape
     padded = jnp.pad(images, [(0, 0), *[((size - 1) // 2, size // 2)] * 2, (0, 0)], "edge")
     patches = [padded[:, i : i + height, j : j + width] for i, j in np.ndindex(size, size)]
-    return jnp.concatenate(patches, axis=-1) @ filters.reshape(-1, filters.shape[-1])
+    matrix = filters.reshape(-1, filters.shape[-1])
+    return jnp.matmul(jnp.concatenate(patches, axis=-1), matrix, precision="highest")
 
 
 def _whitening_filters(images: Images, size: int, count: int) -> Float[Array, "h w C F"]:
@@ -52,9 +57,10 @@ class WhiteningStem(nn.Module):
 
     @nn.compact
     def __call__(self, images: Images) -> NewMaps:
+        dtype = self.dtype or images.dtype
+        images = images.astype(jnp.promote_types(images.dtype, jnp.float32))
         filters = self.variable(
             "constants", "filters", _whitening_filters, images, self.size, self.num_components
         ).value
-        components = _responses(images, filters.astype(images.dtype))
-        components = components.astype(self.dtype or components.dtype)
+        components = _responses(images, filters.astype(images.dtype)).astype(dtype)
         return nn.gelu(jnp.concatenate([components, -components], axis=-1))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from bda_jax.nets.batch_parts import in_parts
+from bda_jax.nets.narrow_convolution import in_parts
 
 TILE = 4
 _SPAN = TILE + 2
