@@ -49,6 +49,8 @@ def locate(backbone: str, revision: str = "") -> list[Path]:
     """The model's config.json and model.safetensors. Cached files need no network."""
     commit = _commit(backbone, revision)
     config = find(backbone, "config.json", commit)
+    with _explained(backbone):  # Before the weights, which may be a long download.
+        pretrained.family(_json(backbone, "config.json", commit))
     try:
         return [config, find(backbone, "model.safetensors", commit)]
     except MissingFile as missing:

@@ -1,17 +1,31 @@
 """The flags that join several processes into one run."""
 
 import ipaddress
+import json
+import os
 import socket
+from pathlib import Path
 from typing import Any
 
 import jax
 from absl import flags
+from jax._src import distributed
 
 from launch.runtime import console, devices, hosts
 from launch.runtime.console import UserError, notice
 
 _SHUTDOWN_SECONDS = 30
 """How long an ending process waits for the others, before JAX ends those too."""
+_MESSAGE_MILLISECONDS = 60_000
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+_VISIBILITY_VARIABLES = (
+    "CUDA_VISIBLE_DEVICES",
+    "NVIDIA_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "JAX_CUDA_VISIBLE_DEVICES",
+    "JAX_LOCAL_DEVICE_IDS",
+)
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -51,11 +65,39 @@ def _by_hand(coordinator: str, count: int, number: int) -> dict[str, Any]:
     return arguments | {"coordinator_bind_address": coordinator}
 
 
+def _gpus_in_view() -> str:
+    """Return a text that two processes share if they see the same GPUs of the same machine."""
+    # Two machines may have one name.
+    boot_id = _BOOT_ID.read_text() if _BOOT_ID.exists() else ""
+    return json.dumps([socket.gethostname(), boot_id, *map(os.getenv, _VISIBILITY_VARIABLES)])
+
+
+def _take_own_gpu(count: int, number: int) -> None:
+    """Give one GPU to each of several processes that see the same ones, as JAX does under Slurm.
+
+    This is what `local_device_ids` sets, but only the processes together know their layout. They
+    talk through JAX's coordinator, since a collective would already open the GPUs.
+    """
+    if (client := distributed.global_state.client) is None:
+        return
+    own = _gpus_in_view()
+    client.key_value_set(f"bda_jax/gpus/{number}", own)
+    sharers = [
+        other
+        for other in range(count)
+        if client.blocking_key_value_get(f"bda_jax/gpus/{other}", _MESSAGE_MILLISECONDS) == own
+    ]
+    if len(sharers) > 1 and not os.getenv("JAX_LOCAL_DEVICE_IDS"):
+        for option in "jax_cuda_visible_devices", "jax_rocm_visible_devices":
+            jax.config.update(option, str(sharers.index(number)))
+
+
 def join(values: flags.FlagValues) -> None:
     """Connect to the other processes, if the flags ask for it. Call it before using a device."""
-    given: list[Any] = [
-        values[name].value for name in ("coordinator", "num_processes", "process_id")
-    ]
+    coordinator: Any = values["coordinator"].value
+    count: Any = values["num_processes"].value
+    number: Any = values["process_id"].value
+    given = [coordinator, count, number]
     if given.count(None) == len(given):
         if not values["distributed"].value:
             return
@@ -65,7 +107,7 @@ def join(values: flags.FlagValues) -> None:
             "Give either --distributed, or all of --coordinator, --num_processes and --process_id."
         )
     else:
-        arguments = _by_hand(*given)
+        arguments = _by_hand(coordinator, count, number)
     # That service would take SIGTERM for itself.
     jax.config.update("jax_enable_preemption_service", False)
     notice("Waiting up to 5 minutes for the other processes.")
@@ -76,7 +118,9 @@ def join(values: flags.FlagValues) -> None:
             f"JAX found no cluster to join ({error}) Start the processes with srun, or give "
             "--coordinator, --num_processes and --process_id in place of --distributed."
         ) from None
-    counts = [len(jax.local_devices(number)) for number in range(jax.process_count())]
+    if coordinator:
+        _take_own_gpu(count, number)
+    counts = [len(jax.local_devices(process)) for process in range(jax.process_count())]
     if len(set(counts)) > 1:
         raise UserError(f"Every process needs as many devices, but they have {counts}.")
     if hosts.several():

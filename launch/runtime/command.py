@@ -48,12 +48,19 @@ def _report_unraisable(fault: "sys.UnraisableHookArgs") -> None:
         sys.__unraisablehook__(fault)
 
 
-def run(main: Callable[[Sequence[str]], None]) -> NoReturn:
-    """Run a command, turning a user's mistake into a short message and a non-zero status."""
+def run(main: Callable[[Sequence[str]], None], *, preallocate: bool = False) -> NoReturn:
+    """Run a command, turning a user's mistake into a short message and a non-zero status.
+
+    Args:
+        preallocate: Let JAX take most of each GPU's memory at once, which keeps a long training
+            run from fragmenting it.
+    """
     # Orbax logs dozens of lines for each save, and a traceback for each error that it raises.
     logging.set_verbosity(logging.FATAL)
     sys.unraisablehook = _report_unraisable
     try:
+        if not preallocate:
+            devices.allocate_on_demand()
         devices.set_up()
         main(sys.argv[1:])
     except (UserError, OSError) as error:

@@ -17,6 +17,12 @@ from launch.runtime import compilation_cache, heap
 AXIS = "batch"
 PADDING = -1
 """The row number of an image that only pads a batch."""
+_MEMORY_VARIABLES = (
+    "XLA_PYTHON_CLIENT_PREALLOCATE",
+    "XLA_PYTHON_CLIENT_ALLOCATOR",
+    "XLA_PYTHON_CLIENT_MEM_FRACTION",
+    "XLA_CLIENT_MEM_FRACTION",
+)
 
 Tree = TypeVar("Tree")
 
@@ -29,18 +35,24 @@ def set_up() -> None:
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
 
+def allocate_on_demand() -> None:
+    """Take a GPU's memory as it is needed, unless the environment says how to take it.
+
+    JAX would take 75% of every GPU at the start. Call it before anything runs on a device.
+    """
+    if not any(os.environ.get(name) for name in _MEMORY_VARIABLES):
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+
+
 def has_accelerator() -> bool:
     return jax.default_backend() != "cpu"
 
 
-def compute_dtype(precision: str, platform: str) -> DTypeLike:
-    """What networks compute in, for a config's `precision` and the platform that trains them."""
-    halved = precision == "bfloat16" or (precision == "auto" and platform != "cpu")
-    return jnp.bfloat16 if halved else jnp.float32
-
-
 def with_products_in(dtype: DTypeLike, function: Callable[..., Any]) -> Callable[..., Any]:
-    """By default an accelerator rounds a product's float32 operands to TF32 or bfloat16."""
+    """Return `function` with its matrix products in full precision, if `dtype` is float32.
+
+    By default an accelerator rounds a product's float32 operands to TF32 or bfloat16.
+    """
 
     def exact(*arguments: Any, **keywords: Any) -> Any:
         with jax.default_matmul_precision("highest"):
