@@ -51,7 +51,10 @@ def table(headings: str, rows: list[tuple[str, ...]]) -> str:
 
 def hooks(config: type) -> list[Any]:
     """A config's `make_*` methods, each from the first class that documents it."""
-    methods = [item for base in config.__mro__ for item in vars(base).items()]
+    from launch.configs import RunConfig
+
+    bases = [base for base in config.__mro__ if base is not RunConfig]
+    methods = [item for base in bases for item in vars(base).items()]
     ranked = sorted(methods, key=lambda item: bool(item[1].__doc__))
     found = {name: hook for name, hook in ranked if name.startswith("make_")}
     return [found[name] for name in sorted(found)]
@@ -72,17 +75,16 @@ def config_tables(config: type) -> str:
         (f"`{field.name}`", f"`{field.default!r}`", cell(field.metadata.get("help", "")))
         for field in dataclasses.fields(config)
     ]
-    return (
-        "## Hooks\n\nA subclass overrides these to bring its own models.\n\n"
-        + table("Hook | Returns | Makes", calls)
-        + "## Settings\n\n"
-        + table("Field | Default | Meaning", fields)
-    )
+    text = ""
+    if calls:
+        text += "## Hooks\n\nA subclass overrides these to bring its own models.\n\n"
+        text += table("Hook | Returns | Makes", calls)
+    return text + "## Settings\n\n" + table("Field | Default | Meaning", fields)
 
 
 def reference() -> dict[str, str]:
     """Each page's text, by its path."""
-    from launch.configs import Config
+    from launch.configs import RunConfig
 
     pages, modules = {}, []
     for module in public_modules():
@@ -90,7 +92,7 @@ def reference() -> dict[str, str]:
         for member in module.__all__:
             value = getattr(module, member)
             text = f"---\ntitle: {member}\n---\n::: {name}.{member}\n"
-            if inspect.isclass(value) and issubclass(value, Config):
+            if inspect.isclass(value) and issubclass(value, RunConfig):
                 text += "    options: {members: false, merge_init_into_class: false}\n\n"
                 text += config_tables(value)
             elif inspect.isclass(value):

@@ -13,7 +13,6 @@ from collections.abc import Sequence
 from absl import flags
 
 from launch.configs import choice
-from launch.configs.one_pass import OnePassConfig
 from launch.experiments import comparison, sweep
 from launch.experiments.sweep import Entry, Results
 from launch.runtime import command
@@ -50,10 +49,10 @@ def _at_equal_time(entries: Sequence[Entry], results: Results) -> list[Entry]:
     for entry in entries:
         steps = results[entry.label][0]["step"]
         filled = round(float(f"{steps * max(seconds.values()) / seconds[entry.label]:.2g}"))
-        is_one_pass = isinstance(choice.choose(entry.name, **entry.settings).config, OnePassConfig)
-        if filled > 1.05 * steps and not is_one_pass:
+        overrides = choice.choose(entry.name, **entry.settings).config.overrides_for_length(filled)
+        if overrides and filled > 1.05 * steps:
             label = f"{entry.label}:steps={filled}"
-            longer.append(Entry(entry.name, entry.settings | {"steps": filled}, label))
+            longer.append(Entry(entry.name, entry.settings | overrides, label))
     return longer
 
 
@@ -77,4 +76,4 @@ def main(arguments: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    command.run(main)
+    command.run(main, preallocate=True)

@@ -36,10 +36,12 @@ def _entries(study: Study, scale: Scale, shared: Sequence[str]) -> list[Entry]:
 
 
 def _as_published(result: dict[str, Any]) -> dict[str, Any]:
-    """The papers score every test image, with those that copy a training image."""
-    return result | {
-        key: result.get(f"{key}_with_copies", result[key]) for key in ("error", "nlpd")
-    }
+    """Return `result` with the scores of every test image, copies too, as the papers have them."""
+    published = dict(result)
+    for key, with_copies in comparison.WITH_COPIES.items():
+        if with_copies in published:
+            published[key] = published.pop(with_copies)
+    return published
 
 
 def _heading(study: Study, scale: Scale, finished: Finished, shared: Sequence[str]) -> str:
@@ -98,4 +100,4 @@ def main(arguments: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    command.run(main)
+    command.run(main, preallocate=True)

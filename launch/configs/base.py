@@ -1,7 +1,7 @@
 """The settings of a run of gradient steps, and what its config must be able to build."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import jax.numpy as jnp
 import optax
@@ -14,10 +14,15 @@ from launch.runtime.console import UserError
 
 _MANY_EPOCHS = 150
 _FINAL_FRACTION = 0.4
+_HOURS_OF_IMAGES = 1_000_000
+"""A CPU takes hours to train a ResNet or a convolutional GP on this many images."""
 
 
 def decaying(probability: float, task: Task) -> optax.ScalarOrSchedule:
-    """It falls late in the run, so that training ends on images more like the test's."""
+    """Return a schedule that decays `probability` cubically to 40%.
+
+    It falls late in the run, so that training ends on images more like the test's.
+    """
 
     def schedule(step: ArrayLike) -> Array:
         progress = jnp.minimum(step / task.schedule_steps, 1)
@@ -29,6 +34,8 @@ def decaying(probability: float, task: Task) -> optax.ScalarOrSchedule:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config(RunConfig):
     """Gradient steps. A subclass adds a classifier, and may replace plain training by a method."""
+
+    refits: ClassVar[bool] = False
 
     unlabelled_fraction: float = setting(0.5, "The unlabelled fraction of each batch.", 0, 1)
     confidence_threshold: float = setting(
@@ -49,6 +56,17 @@ class Config(RunConfig):
     )
     calibrate: bool = setting(False, "Fit a temperature on the validation images after training.")
     eval_every: int = setting(500, "Steps between validation scores and sample grids.", 1)
+
+    def schedule_steps(self, num_train: int) -> int:
+        return self.steps
+
+    def overrides_for_length(self, steps: int) -> dict[str, Any]:
+        return {"steps": steps}
+
+    def slowness(self) -> str | None:
+        if self.steps * self.batch_size < _HOURS_OF_IMAGES:
+            return None
+        return f"{self.steps:,} steps of {self.batch_size:,} images take hours to days on a CPU"
 
     def init_size(self, task: Task) -> int:
         """The most training images that the algorithm's `init` is given."""
@@ -81,7 +99,7 @@ class Config(RunConfig):
 
     def used_values(self, task: Task) -> dict[str, Any]:
         """The settings that are fitted to the data or the run's length, as the run uses them."""
-        return {"mixed_share": self.mixed_share * self._augmentation_strength(task) ** 2}
+        return {"mixed_share": used_mixed_share(self, task)}
 
     def statistics_axis(self, task: Task) -> str | None:
         """The `axis_name` to give `nets.as_classifier` and its kin, for `batch_statistics`."""
@@ -109,7 +127,7 @@ class Config(RunConfig):
             self.make_classifier(task, task.num_classes),
             self.make_optimizer(task),
             num_train=task.num_train,
-            augmentation=self._mixed(self.make_augmentation(task), task),
+            augmentation=mixed(self, self.make_augmentation(task), task),
             label_smoothing=self.label_smoothing,
             axis_name=task.axis_name,
         )
@@ -126,16 +144,28 @@ class Config(RunConfig):
             axis_name=task.axis_name,
         )
 
-    def _epochs(self, task: Task) -> float:
-        return task.schedule_steps * self.batch_size / task.num_train
 
-    def _augmentation_strength(self, task: Task) -> float:
-        """In [0, 1]. Strong augmentation helps only a run that sees each image many times."""
-        return min(self._epochs(task) / _MANY_EPOCHS, 1)
+def epochs(config: Config, task: Task) -> float:
+    """Return how many times the run sees each training image."""
+    return task.schedule_steps * config.batch_size / task.num_train
 
-    def _mixed(self, augmentation: Any, task: Task) -> Augmentation | LabelAugmentation | None:
-        if not self.mixed_share:
-            return augmentation
-        if isinstance(augmentation, LabelAugmentation):
-            raise UserError("config.mixed_share must be 0: the augmentation changes labels itself.")
-        return with_mixing(augmentation, decaying(self.used_values(task)["mixed_share"], task))
+
+def augmentation_strength(config: Config, task: Task) -> float:
+    """Return min(epochs / 150, 1). Strong augmentation helps only a run that repeats its images."""
+    return min(epochs(config, task) / _MANY_EPOCHS, 1)
+
+
+def used_mixed_share(config: Config, task: Task) -> float:
+    """Return `mixed_share` times the square of the augmentation's strength."""
+    return config.mixed_share * augmentation_strength(config, task) ** 2
+
+
+def mixed(
+    config: Config, augmentation: Augmentation | LabelAugmentation | None, task: Task
+) -> Augmentation | LabelAugmentation | None:
+    """Follow `augmentation` with mixup and CutMix, if the config has a `mixed_share`."""
+    if not config.mixed_share:
+        return augmentation
+    if isinstance(augmentation, LabelAugmentation):
+        raise UserError("config.mixed_share must be 0: the augmentation changes labels itself.")
+    return with_mixing(augmentation, decaying(config.used_values(task)["mixed_share"], task))

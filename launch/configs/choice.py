@@ -10,11 +10,9 @@ from typing import Any, Literal, NamedTuple
 
 from absl import flags
 
-from launch.configs.base import Config
-from launch.configs.one_pass import OnePassConfig
-from launch.configs.presets import named
+from launch.configs.presets import as_written, named
 from launch.configs.shared import RunConfig
-from launch.runtime.console import UserError
+from launch.runtime.console import UserError, notice
 
 PREFIX = "config."
 
@@ -57,7 +55,7 @@ def _from_file(path: Path, imports_from: Path) -> RunConfig:
         ) from None
     get_config = getattr(module, "get_config", None)
     config = get_config() if callable(get_config) else None
-    if not isinstance(config, Config | OnePassConfig):
+    if not isinstance(config, RunConfig) or type(config) is RunConfig:
         raise UserError(f"{path} must define get_config(), returning a launch.configs.Config.")
     return config
 
@@ -67,6 +65,28 @@ def choose(name_or_file: str, **overrides: Any) -> Choice:
         return Choice(name_or_file, named(name_or_file, **overrides))
     path = Path(name_or_file).expanduser().absolute()
     return Choice(path.stem, dataclasses.replace(_from_file(path, path.parent), **overrides), path)
+
+
+def implied(name_or_file: str, overrides: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings that `overrides` change without naming them. A file's change none."""
+    if name_or_file.endswith(".py"):
+        return {}
+    written, used = vars(as_written(name_or_file, overrides)), named(name_or_file, **overrides)
+    return {name: value for name, value in vars(used).items() if value != written[name]}
+
+
+def _spelled(value: Any) -> str:
+    """Return `value` as a flag takes it."""
+    if isinstance(value, tuple):
+        return ",".join(map(str, value))
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def announce_implied(name_or_file: str, overrides: dict[str, Any], label: str = "") -> None:
+    """Print the `implied` settings, if there are any, under `label` or else the config's name."""
+    if settings := implied(name_or_file, overrides):
+        listed = " ".join(f"{name}={_spelled(value)}" for name, value in settings.items())
+        notice(f"The overrides of {label or name_or_file} also set: {listed}")
 
 
 def saved_kind(name: str, copy: Path, original: str | None) -> type[RunConfig]:

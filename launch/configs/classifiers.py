@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
+from typing import Literal, Self
 
 import flax.linen as nn
 import jax
@@ -55,6 +55,11 @@ class NetworkConfig(Config):
         super().__post_init__()
         if self.classifier in ("fast", "auto") and self.stem != "imagenet":
             raise UserError("config.stem is a ResNet18's: add --config.classifier=resnet18.")
+
+    def slowness(self) -> str | None:
+        if self.classifier in ("fast", "small", "auto"):
+            return None
+        return super().slowness()
 
     def make_network(self, task: Task, num_outputs: int) -> nn.Module:
         """A Flax module from images to `num_outputs` logits."""
@@ -148,6 +153,10 @@ class GPConfig(Config):
     @property
     def objective_name(self) -> str:
         return "neg_elbo"
+
+    def for_cross_validation(self) -> Self:
+        """Drop the warm start, which has seen every label."""
+        return dataclasses.replace(self, warm_start="")
 
     def make_patch_kernel(self, variance: Array, lengthscale: Array) -> kernels.Kernel:
         """A layer's kernel on flattened patches, given initial values that suit its input."""

@@ -3,15 +3,12 @@
 import dataclasses
 from typing import Any, Literal
 
-from bda_jax import Algorithm, algorithms, augmentations
+from bda_jax import Algorithm, augmentations
 from bda_jax.augmentations import Augmentation
-from launch.configs.base import Config
+from launch.configs import crops
 from launch.configs.classifiers import NetworkConfig
 from launch.configs.shared import Task, setting
 from launch.runtime.console import UserError
-
-_FLIP_HELP = "Mirror half of the real images; auto does so for colour images."
-_SHIFT_HELP = "Crop real images after padding them by this fraction of their side."
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,39 +36,21 @@ class PmdaConfig(NetworkConfig):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Cropping(Config):
-    """The fields of a method that crops and mirrors its real images. By default it does neither."""
+class StandardConfig(crops.CropSettings, NetworkConfig):
+    """Crops of the padded images, and their mirror images."""
 
-    flip: Literal["auto", True, False] = setting(False, _FLIP_HELP)
-    max_shift: float = setting(0.0, _SHIFT_HELP, 0, 1)
-    flip_averaging: bool = setting(False, "If training mirrors images, predict from both views.")
-
-    def _flips(self, task: Task) -> bool:
-        return task.image_shape[2] == 3 if self.flip == "auto" else bool(self.flip)
+    flip: Literal["auto", True, False] = setting("auto", crops.FLIP_HELP)
+    max_shift: float = setting(0.125, crops.SHIFT_HELP, 0, 1)
 
     def used_values(self, task: Task) -> dict[str, Any]:
-        return super().used_values(task) | {"flip": self._flips(task)}
+        return super().used_values(task) | {"flip": crops.flips(self, task)}
 
     def make_augmentation(self, task: Task) -> Augmentation | None:
         """Shifts of up to `max_shift`, and flips."""
-        if not (self._flips(task) or self.max_shift):
-            return None
-        return augmentations.standard(flip=self._flips(task), max_shift=self.max_shift)
+        return crops.make_augmentation(self, task)
 
     def wrap_algorithm(self, algorithm: Algorithm, task: Task) -> Algorithm:
-        algorithm = super().wrap_algorithm(algorithm, task)
-        return self._flip_averaged(algorithm, task) if self.flip_averaging else algorithm
-
-    def _flip_averaged(self, algorithm: Algorithm, task: Task) -> Algorithm:
-        return algorithms.with_flip_averaging(algorithm) if self._flips(task) else algorithm
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class StandardConfig(Cropping, NetworkConfig):
-    """Crops of the padded images, and their mirror images."""
-
-    flip: Literal["auto", True, False] = setting("auto", _FLIP_HELP)
-    max_shift: float = setting(0.125, _SHIFT_HELP, 0, 1)
+        return crops.flip_averaged(self, super().wrap_algorithm(algorithm, task), task)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -83,5 +62,5 @@ class TrivialConfig(StandardConfig):
     def make_augmentation(self, task: Task) -> Augmentation:
         """Shifts and flips, then one random operation of up to `strength`."""
         return augmentations.trivial(
-            flip=self._flips(task), max_shift=self.max_shift, strength=self.strength
+            flip=crops.flips(self, task), max_shift=self.max_shift, strength=self.strength
         )

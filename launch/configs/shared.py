@@ -3,11 +3,15 @@
 import dataclasses
 import math
 import typing
-from typing import Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from launch.runtime.console import UserError
+
+if TYPE_CHECKING:
+    from launch.configs.one_pass import Backbone
 
 SHIPPED_SAMPLE = "fashion_sample"
 
@@ -54,9 +58,14 @@ class Task:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunConfig:
-    """The base of `Config`, for gradient steps, and of `OnePassConfig`, for a closed-form fit."""
+    """The base of `Config`, for gradient steps, and of `OnePassConfig`, for a closed-form fit.
+
+    Attributes:
+        refits: Whether a finished run learns again when its data change. If not, it refuses them.
+    """
 
     needs_classes: ClassVar[bool] = True
+    refits: ClassVar[bool] = True
 
     data: str = setting(
         SHIPPED_SAMPLE,
@@ -67,6 +76,9 @@ class RunConfig:
     label_column: str = setting("", "The heading of its labels; by default a guess.")
     group_column: str = setting(
         "", "That of its patients or objects, which no split may part; none ignores an obvious one."
+    )
+    near_copies: bool = setting(
+        True, "Keep near copies in one group; false joins only exact copies and a table's groups."
     )
     equal_recall: bool = setting(
         False, "Aim for the same recall in every class, and not for the fewest errors."
@@ -118,6 +130,32 @@ class RunConfig:
     def used_values(self, task: Task) -> dict[str, Any]:
         """The settings that are fitted to the data or the run's length, as the run uses them."""
         return {}
+
+    def schedule_steps(self, num_train: int) -> int:
+        """Return the run's length in steps. A fit in one pass takes a step for each batch."""
+        return math.ceil(num_train / self.batch_size)
+
+    def overrides_for_length(self, steps: int) -> dict[str, Any]:
+        """Return the overrides that make the run take `steps`; none if the data set its length."""
+        return {}
+
+    def for_cross_validation(self) -> Self:
+        """Return the config that trains on a fold, without anything that has seen every label."""
+        return self
+
+    def make_backbone(self, task: Task) -> "Backbone | None":
+        """The frozen network whose tokens the model takes; None gives it the pixels."""
+        return None
+
+    def compute_dtype(self, platform: str) -> DTypeLike:
+        """Return what networks compute in, when `platform` trains them."""
+        if self.precision == "auto":
+            return jnp.float32 if platform == "cpu" else jnp.bfloat16
+        return jnp.bfloat16 if self.precision == "bfloat16" else jnp.float32
+
+    def slowness(self) -> str | None:
+        """Say why the run would take hours on a CPU, or return None if it would not."""
+        return None
 
 
 def _violation(value: Any, kind: Any, bounds: typing.Mapping[str, Any]) -> str | None:

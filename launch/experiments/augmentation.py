@@ -27,6 +27,8 @@ _AGAINST_PMDA = "plain", "pmda", "gmcem", "pooled"
 _AGAINST_ACGAN = "plain", "acgan", "gmcem"
 # Augmentation can help only a run that repeats its images. At 10x, a CPU needs a subset for that.
 _CPU_SUBSET: Settings = {"train_size": 2000, "steps": 1000, "batch_size": 32, "eval_every": 1000}
+# In place of the small preset's settings for the fast network.
+_CPU_RESNET: Settings = {"optimizer": "adam", "width_multiplier": 1.0}
 _CPU_WHOLE: Settings = {"train_size": 0, "steps": 4000, "batch_size": 64, "eval_every": 250}
 
 
@@ -40,7 +42,7 @@ def _label(network: str, method: str, size: int) -> str:
 def _entry(scale: Scale, network: str, method: str, size: int) -> Entry:
     label = _label(network, method, size)
     settings: Settings = {"classifier": network}
-    cpu: Settings = _CPU_SUBSET | {"classifier": f"small_{network}"}
+    cpu = _CPU_SUBSET | _CPU_RESNET | {"classifier": f"small_{network}"}
     if method != "plain":
         settings["synthetic_ratio"] = size - 1
     if method == "pmda":

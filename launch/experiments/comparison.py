@@ -22,7 +22,9 @@ class Column(NamedTuple):
 COLUMNS = {
     "val_error": Column("Validation error %", 100, 2),
     "error": Column("Test error %", 100, 2),
+    "error_with_copies": Column("Test error % with copies", 100, 2),
     "nlpd": Column("NLPD", 1, 3),
+    "nlpd_with_copies": Column("NLPD with copies", 1, 3),
     "nlpd_misclassified": Column("NLPD on mistakes", 1, 2),
     "ece": Column("ECE", 1, 3),
     "neg_elbo": Column("Negative ELBO", 1, 0),
@@ -30,6 +32,12 @@ COLUMNS = {
     "train_objective": Column("Training objective", 1, 0),
     "train_seconds": Column("Training seconds", 1, 0),
 }
+WITH_COPIES = {"error": "error_with_copies", "nlpd": "nlpd_with_copies"}
+"""For a score without the test images that copy a training image, its key with them."""
+_COPIES_NOTE = (
+    'Some test images copy a training image. The columns "with copies" score every test image, as '
+    "papers do. The other test scores leave the copies out."
+)
 _PLOTTED = "error", "nlpd", "train_seconds"
 
 
@@ -60,7 +68,27 @@ def markdown(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)
 
 
+def _has_copies(results: Results) -> bool:
+    return any(WITH_COPIES["error"] in run for runs in results.values() for run in runs)
+
+
+def _with_both_scores(run: dict[str, Any]) -> dict[str, Any]:
+    """Return `run` with its scores with copies, which are its plain ones if it found none."""
+    if run.get("scored_by") or WITH_COPIES["error"] in run:
+        return run
+    return run | {with_copies: run.get(key) for key, with_copies in WITH_COPIES.items()}
+
+
+def _title(key: str, results: Results) -> str:
+    if key in WITH_COPIES and _has_copies(results):
+        return f"{COLUMNS[key].title} without copies"
+    return COLUMNS[key].title
+
+
 def table(results: Results) -> str:
+    """Return a Markdown table with a row for each config, and notes on what was scored."""
+    if _has_copies(results):
+        results = {label: list(map(_with_both_scores, runs)) for label, runs in results.items()}
     keys = [key for key in COLUMNS if any(values_of(runs, key) for runs in results.values())]
     rows = [
         [f"`{label}`", str(len(runs)), *(cell(runs, key) for key in keys)]
@@ -71,7 +99,9 @@ def table(results: Results) -> str:
         for label, runs in results.items()
         if (by := runs[0].get("scored_by"))
     ]
-    header = ["Config", "Seeds", *(COLUMNS[key].title for key in keys)]
+    if _has_copies(results):
+        notes.append(_COPIES_NOTE)
+    header = ["Config", "Seeds", *(_title(key, results) for key in keys)]
     return "\n\n".join([markdown([header, *rows]), *notes])
 
 
@@ -85,7 +115,7 @@ def plot(results: Results, keys: Sequence[str] = _PLOTTED) -> Figure:
                 axes.plot(values, [row] * len(values), ".", color="0.6")
                 mean, error = statistics.mean(values), standard_error(values)
                 axes.errorbar(mean, row, xerr=error, fmt="|", color="C0", ms=14, linewidth=2)
-        axes.set(xlabel=COLUMNS[key].title, ylim=(len(results) - 0.5, -0.5))
+        axes.set(xlabel=_title(key, results), ylim=(len(results) - 0.5, -0.5))
         axes.set_yticks(range(len(results)), list(results), parse_math=False)
         axes.grid(color="0.92")
     return figure

@@ -13,12 +13,11 @@ from urllib.parse import quote
 import jax
 from absl import flags
 
-from launch.configs import Config, choice
+from launch.configs import choice
 from launch.runs import run as training
 from launch.runtime import command
 from launch.runtime.console import UserError, notice
 from launch.workdir.folder import Workdir
-from launch.workdir.migrations import settings as former_settings
 
 Settings = dict[str, Any]
 Results = dict[str, list[dict[str, Any]]]
@@ -38,20 +37,19 @@ class Entry:
     label: str
     starts_from: str | None = None
 
-    def run_at(self, offset: int, folder: Path) -> tuple[choice.Choice, Workdir]:
-        """The config and the workdir of the run whose seed is `offset` past the entry's own."""
+    def overrides_at(self, offset: int, folder: Path) -> Settings:
+        """Return the settings of the run whose seed is `offset` past the entry's own."""
         seed = choice.choose(self.name, **self.settings).config.seed + offset
-        settings, path = self.settings | {"seed": seed}, _path(folder, self.label, seed)
+        settings = self.settings | {"seed": seed}
         if self.starts_from:
             settings["warm_start"] = str(_path(folder, self.starts_from, seed))
-        # A new seed follows the row's other seeds, so that a row never mixes two configs.
-        for run in sorted(path.parent.glob("seed-*")):
-            if begun := Workdir(run).begun():
-                settings = former_settings.as_begun(
-                    self.name, settings, begun.settings, begun.first_format_version
-                )
-                break
-        return training.choose(self.name, settings), Workdir(path)
+        return settings
+
+    def run_at(self, offset: int, folder: Path) -> tuple[choice.Choice, Workdir]:
+        """Return that run's config and workdir."""
+        settings = self.overrides_at(offset, folder)
+        workdir = Workdir(_path(folder, self.label, settings["seed"]))
+        return training.choose(self.name, settings), workdir
 
 
 def _path(folder: Path, label: str, seed: int) -> Path:
@@ -88,24 +86,31 @@ def shared_settings(names: Sequence[str], arguments: Sequence[str]) -> list[Sett
     ]
 
 
+def _finished(chosen: choice.Choice, workdir: Workdir) -> dict[str, Any] | None:
+    """Return the result that `workdir` already has for `chosen`. Another run there is refused."""
+    if chosen.config.refits or not workdir.config_file.exists():
+        return None
+    data = training.load_data(chosen, workdir).description
+    record = workdir.admit(chosen, data)
+    steps = chosen.config.schedule_steps(sum(data.class_counts))
+    # An extended run began on other schedules, so it is not the run that its row would claim.
+    if (first_steps := record.first_steps or record.schedule_steps) != steps:
+        raise UserError(
+            f"{workdir.path} holds another run: steps was {first_steps}, and is now "
+            f"{steps}. Choose a new workdir."
+        )
+    # Training writes a damaged or incomplete result again, and a report that a kill left out.
+    with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+        result = json.loads(workdir.result_file.read_bytes())
+        if result["step"] == steps and "wall_seconds" in result and workdir.report_file.exists():
+            return result
+    return None
+
+
 def _result(entry: Entry, offset: int, folder: Path) -> dict[str, Any]:
     chosen, workdir = entry.run_at(offset, folder)
-    if workdir.config_file.exists() and isinstance(chosen.config, Config):
-        data = training.load_data(chosen, workdir).description
-        steps, record = chosen.config.steps, workdir.admit(chosen, data)
-        # An extended run began on other schedules, so it is not the run that its row would claim.
-        if (first_steps := record.first_steps or record.schedule_steps) != steps:
-            raise UserError(
-                f"{workdir.path} holds another run: steps was {first_steps}, and is now "
-                f"{steps}. Choose a new workdir."
-            )
-        # Training writes a damaged result again, and a report that a kill left out.
-        with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-            finished = json.loads(workdir.result_file.read_bytes())
-            # Format 1's results lack this key. Their deep GPs' neg_elbo is not a bound.
-            is_current = "wall_seconds" in finished
-            if finished["step"] == steps and is_current and workdir.report_file.exists():
-                return finished
+    if finished := _finished(chosen, workdir):
+        return finished
     notice(f"\n{entry.label}, seed {chosen.config.seed}")
     _, result = training.train(chosen, workdir)
     # JAX would keep every run's executables, each with hundreds of memory maps. The next seed
@@ -116,9 +121,13 @@ def _result(entry: Entry, offset: int, folder: Path) -> dict[str, Any]:
 
 
 def run(entries: Sequence[Entry], seeds: int, folder: Path) -> Results:
-    """Seed by seed, so that a change in the machine's speed affects every config alike."""
+    """Run every entry with each seed, and return the results.
+
+    It goes seed by seed, so that a change in the machine's speed affects every config alike.
+    """
     for entry in entries:
         entry.run_at(0, folder)  # A bad setting is refused before any run.
+        choice.announce_implied(entry.name, entry.overrides_at(0, folder), entry.label)
     results: Results = {entry.label: [] for entry in entries}
     for offset in range(seeds):
         for entry in entries:

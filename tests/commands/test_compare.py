@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from launch import compare
-from launch.experiments import comparison
+from launch.experiments import comparison, sweep
 from launch.runs import run as training
 from launch.runtime.console import UserError
 from tests.commands import running
@@ -51,6 +51,36 @@ def test_the_table_has_means_and_standard_errors():
 def test_the_table_says_which_scores_are_not_from_test_images():
     text = comparison.table({"a": [{"error": 0.1, "scored_by": "leave-one-out"}]})
     assert "`a` has no test images: its scores are by leave-one-out" in text
+
+
+def test_the_table_gives_both_scores_when_test_images_copy_training_images():
+    clean = {"error": 0.3, "nlpd": 1.0}
+    copied = clean | {"error_with_copies": 0.2, "nlpd_with_copies": 0.5}
+    text = comparison.table({"a": [copied, clean], "b": [clean]})
+    header, _, *rows = (
+        [cell.strip() for cell in line.split("|")[3:-1]] for line in text.splitlines()[:4]
+    )
+    assert header == [
+        "Test error % without copies",
+        "Test error % with copies",
+        "NLPD without copies",
+        "NLPD with copies",
+    ]
+    assert rows == [
+        ["30.00 ± 0.00", "25.00 ± 5.00", "1.000 ± 0.000", "0.750 ± 0.250"],
+        ["30.00", "30.00", "1.000", "1.000"],
+    ]
+    assert "score every test image" in text
+    assert comparison.plot({"a": [copied]}).axes[0].get_xlabel() == header[0]
+
+
+def test_implied_settings_are_printed_once_for_each_config(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sweep, "_result", lambda *_: {})
+    entries = compare._entries("small_tick_grid:depth=2,small_plain:classifier=wide_resnet", [])
+    sweep.run(entries, 2, tmp_path)
+    assert capsys.readouterr().err == (
+        "The overrides of small_tick_grid:depth=2 also set: hidden_inducing=48 hidden_maps=24\n"
+    )
 
 
 def test_equal_time_lengthens_the_quicker_configs_that_take_steps():

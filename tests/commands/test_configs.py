@@ -4,11 +4,12 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from bda_jax import algorithms, nets, warps
+from bda_jax import Batch, algorithms, nets, warps
 from launch import configs, train
 from launch.configs import choice, presets
 from launch.configs.choice import Choice
 from launch.data import feed, splits
+from launch.experiments import sweep
 from launch.runtime.console import UserError
 from launch.training.model import Model
 from launch.workdir import folder
@@ -56,11 +57,117 @@ def test_the_large_presets_have_the_fast_network_and_keep_the_papers(preset):
         fast, paper = configs.named(name), configs.named(f"{name}_paper")
         assert (fast.classifier, fast.optimizer) == ("fast", "muon")
         assert (paper.classifier, paper.optimizer) == ("resnet18", "adadelta")
-        assert configs.named(name, classifier="resnet18") == paper
     gmcem = configs.named(f"{preset}_gmcem")
     assert gmcem.used_values(TASK)["synthetic_weight"] >= 0.1
     assert gmcem.used_values(TASK)["flip"] and gmcem.max_shift
     assert not gmcem.used_values(GREY)["flip"]
+
+
+@pytest.mark.parametrize("classifier", ["wide_resnet", "resnet18", "dropout_cnn", "small", "fast"])
+def test_another_classifier_changes_nothing_else(classifier):
+    for name in "cifar100_gmcem", "small_gmcem_warp", "mnist_acgan", "cifar10_gmcem_paper":
+        expected = dataclasses.replace(configs.named(name), classifier=classifier)
+        assert configs.named(name, classifier=classifier) == expected
+        assert choice.implied(name, {"classifier": classifier}) == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("classifier", ["wide_resnet", "dropout_cnn"])
+def test_another_classifier_learns_under_the_fast_networks_optimiser(classifier):
+    config = configs.named("cifar100_plain", classifier=classifier, wide_depth=10, widen_factor=1)
+    task = dataclasses.replace(GREY, schedule_steps=60, dtype=jnp.float32)
+    algorithm, key = config.make_algorithm(task), jax.random.key(0)
+    seen, unseen = (
+        Batch.of(images[..., None] / 127.5 - 1, labels)
+        for images, labels in (tiny.stripes(24, seed=seed) for seed in (0, 1))
+    )
+    state, step = jax.jit(algorithm.init)(key, seen), jax.jit(algorithm.step)
+    for _ in range(task.schedule_steps):
+        state, _ = step(key, state, seen)
+    predicted = jax.jit(algorithm.predict)(key, state, unseen.images).argmax(axis=1)
+    assert (predicted == unseen.labels).mean() > 0.9
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "expected"),
+    [
+        ("mnist_tick", {"depth": 2}, {"steps": 300_000, "batch_size": 32, "num_inducing": (384,)}),
+        ("mnist_tick", {"depth": 2, "steps": 9, "batch_size": 3}, {"num_inducing": (384,)}),
+        ("small_gmcem_tick", {"warm_start": "shallow"}, {"num_inducing": (384,)}),
+        ("small_tick_grid", {"depth": 2}, {"hidden_inducing": 48, "hidden_maps": 24}),
+        ("pretrained_tick", {"resolution": 448}, {"max_image_size": 672}),
+        ("pretrained_anomaly", {"resolution": 224}, {"max_image_size": 256}),
+        ("cifar100_gmcem", {"generator": "small", "seed": 1}, {}),
+        ("cifar100_gmcem_paper", {}, {}),
+        (str(running.TINY), {"steps": 3}, {}),
+    ],
+)
+def test_the_settings_that_overrides_imply(name, overrides, expected):
+    assert choice.implied(name, overrides) == expected
+
+
+def test_a_generator_brings_its_methods_settings():
+    implied = choice.implied("cifar100_gmcem", {"generator": "warp"})
+    changed = dataclasses.replace(configs.named("cifar100_gmcem"), generator="warp", **implied)
+    assert changed == configs.named("cifar100_gmcem_warp")
+
+
+def messages_before_the_data(arguments, capsys):
+    with pytest.raises(UserError, match="no data at"):
+        train.main([*arguments.split(), "--config.data=absent.npz"])
+    return capsys.readouterr().err
+
+
+def test_a_run_prints_the_implied_settings_once(capsys):
+    assert messages_before_the_data("--config=small_tick --config.depth=2", capsys) == (
+        "The overrides of small_tick also set: steps=1500 num_inducing=64,256 stride=2,1\n"
+    )
+    assert not messages_before_the_data("--config=small_tick --config.steps=2", capsys)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "is_slow"),
+    [
+        ("--config=cifar100_gmcem_paper", True),
+        ("--config=mnist_tick", True),
+        ("--config=cifar100_gmcem --config.classifier=wide_resnet", True),
+        ("--config=cifar100_gmcem", False),
+        ("--config=cifar100_gmcem_paper --config.steps=6", False),
+        ("--config=cifar100_tick_grid", False),
+    ],
+)
+def test_a_run_of_hours_says_that_it_found_no_accelerator(arguments, is_slow, capsys):
+    assert ("No accelerator was found" in messages_before_the_data(arguments, capsys)) == is_slow
+
+
+@pytest.mark.parametrize("name", ["small_plain", "pretrained_tick"])
+def test_the_search_for_near_copies_can_be_turned_off(name):
+    assert configs.named(name).near_copies
+    assert sweep.settings_of(name, ["--config.near_copies=false"]) == {"near_copies": False}
+
+
+def test_every_config_answers_for_itself():
+    gp, grid = configs.named("small_tick", warm_start="shallow"), configs.named("small_tick_grid")
+    assert (gp.schedule_steps(501), grid.schedule_steps(501)) == (2000, 3)
+    assert gp.for_cross_validation() == dataclasses.replace(gp, warm_start="")
+    assert grid.for_cross_validation() == grid
+    assert gp.make_backbone(TASK) is None
+    assert [gp.compute_dtype(x) for x in ("cpu", "gpu")] == [jnp.float32, jnp.bfloat16]
+    for precision in "float32", "bfloat16":
+        chosen = dataclasses.replace(gp, precision=precision)
+        assert {jnp.dtype(chosen.compute_dtype(x)).name for x in ("cpu", "gpu")} == {precision}
+
+
+def test_a_subclass_overrides_a_hook_and_reaches_the_usual_one():
+    calls = []
+
+    class Own(configs.GmcemConfig):
+        def make_generator(self, task):
+            calls.append(task)
+            return super().make_generator(task)
+
+    assert Own().make_algorithm(TASK).sample is not None
+    assert calls == [TASK]
 
 
 def test_the_samples_count_late_and_end_with_a_tenth_of_the_loss(monkeypatch):
@@ -265,7 +372,7 @@ def test_colour_images_are_mirrored_unless_told_otherwise():
     grey = dataclasses.replace(TASK, image_shape=(8, 8, 1))
     for flip, expected in ("auto", [True, False]), (True, [True, True]), (False, [False, False]):
         config = configs.named("small_standard", flip=flip)
-        assert [config._flips(task) for task in (TASK, grey)] == expected
+        assert [config.used_values(task)["flip"] for task in (TASK, grey)] == expected
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,13 @@ def test_a_label_means_one_config_in_every_result(size, tmp_path):
     assert (pooled.pooled, pooled.synthetic_ratio) == (True, 9)
     assert (by_equation.pooled, by_equation.synthetic_weight) == (False, 0.5)
     assert not configs["resnet18-pmda-2x"].fresh
+    assert pooled.optimizer == {"cpu": "adam", "paper": "adadelta"}[size]
+
+
+def test_the_published_scores_are_of_every_test_image():
+    result = {"error": 0.3, "nlpd": 1.0, "error_with_copies": 0.2, "nlpd_with_copies": 0.5}
+    assert reproduce._as_published(result) == {"error": 0.2, "nlpd": 0.5}
+    assert reproduce._as_published({"error": 0.3}) == {"error": 0.3}
 
 
 def test_the_papers_size_has_the_set_up_of_each_table(tmp_path):

@@ -11,6 +11,8 @@ import pytest
 
 from bda_jax import Batch
 from launch import configs
+from launch.configs import choice
+from launch.workdir import record
 from launch.workdir.migrations import settings as former_settings
 from tests import tiny
 
@@ -26,17 +28,15 @@ RUNS = {
     "acgan": {},
     "cnn": {"width": 2},
     "convgp": _GP,
-    "tick": _GP | {"depth": 2, "hidden_maps": (2,)},
+    "tick": _GP | {"depth": 2, "hidden_maps": (2,), "stride": (2, 1)},
     "gmcem_tick": _GP,
 }
 
 
 def _as_released(name, overrides):
-    return configs.named(name, **former_settings.former_defaults(name, overrides, 1) | overrides)
-
-
-def settings(name, **overrides):
-    return json.loads(json.dumps(dataclasses.asdict(_as_released(name, overrides))))
+    """The config of a workdir that the first release wrote."""
+    kind, saved = type(configs.named(name)), record.with_tuples(RELEASE["configs"][name])
+    return kind(**former_settings.upgraded(kind, saved, 1, 1, "cpu") | overrides)
 
 
 def short_run(method):
@@ -68,8 +68,15 @@ def _short_run(method):
 
 def test_a_released_run_of_a_named_config_gets_its_settings_back():
     for name, before in RELEASE["configs"].items():
-        now = settings(name)
+        now = json.loads(json.dumps(dataclasses.asdict(_as_released(name, {}))))
         assert {field: now[field] for field in before} == before, name
+
+
+def test_a_command_of_the_last_release_finds_its_default_workdir():
+    """digests.json has a name, overrides and the hash of their settings in that release."""
+    released = json.loads(Path(__file__).with_name("digests.json").read_text())
+    for name, overrides, digest in released:
+        assert record.digest(choice.choose(name, **overrides)) == digest, (name, overrides)
 
 
 @pytest.mark.parametrize("method", RELEASE["runs"])

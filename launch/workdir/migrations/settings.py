@@ -3,61 +3,50 @@
 import dataclasses
 from typing import Any
 
-from launch.configs import Config, NetworkConfig, OnePassConfig, RunConfig, choice, presets
+from launch.configs import Config, OnePassConfig, RunConfig
 
-_FORMER_FIELDS = {
-    "token_precision": "float32",
-    "pixel_statistics": "imagenet",
-    "rare_patches": False,
-    "tile_size": 0,
+_FORMER_VALUES: dict[int, dict[str, Any]] = {
+    3: {
+        "token_precision": "float32",
+        "pixel_statistics": "imagenet",
+        "rare_patches": False,
+        "tile_size": 0,
+    },
+    4: {},
 }
-"""What runs did before a field was added in format 3, where that is not its default."""
+"""By the format that added a field, what runs did before then, where that is not its default."""
 
 
-def former_defaults(name: str, overrides: dict[str, Any], version: int) -> dict[str, Any]:
-    """The settings that make the named config what it was when workdirs had that format."""
-    if version < 3 and name in ("pretrained_tick", "pretrained_linear"):
-        return {"max_image_size": 256}
-    if version >= 3 or name not in presets.NAMES:
-        return {}
-    config, defaults = presets.named(name, **overrides), dict[str, Any]()
-    preset, _, method = name.removesuffix(presets.PAPER).partition("_")
-    if isinstance(config, NetworkConfig) and method != "cnn":
-        defaults["classifier"] = "small" if preset == "small" else "resnet18"
-    if getattr(config, "generator", None) == "warp":
-        defaults |= {"learn_turns": False, "held_out_fraction": 0.0, "authenticity_weight": 0.4}
-    if name == "mnist_tick_grid" and overrides.get("depth", 1) != 1:
-        defaults |= {"contrast": False, "patch_size": 0, "lengthscale": 0.8, "map_patch_size": 3}
-        defaults |= {"num_inducing": 1280, "hidden_inducing": 48, "hidden_maps": 24}
-    if version == 1 and preset.startswith("cifar") and method in ("gmcem", "gmcem_tick", "acgan"):
-        defaults["generator"] = "paper"
-    return defaults
-
-
-def _field_names(kind: Any) -> set[str]:
+def _field_names(kind: type[RunConfig]) -> set[str]:
     return {field.name for field in dataclasses.fields(kind)}
 
 
-def saved_settings(kind: type[RunConfig], saved: dict[str, Any], version: int) -> dict[str, Any]:
-    """Before format 3, a closed-form config had the fields of gradient steps, and ignored them."""
-    if version >= 3:
-        return saved
-    ignored = _field_names(Config) - _field_names(kind) if issubclass(kind, OnePassConfig) else ()
-    former = {name: value for name, value in _FORMER_FIELDS.items() if name in _field_names(kind)}
-    return former | {name: value for name, value in saved.items() if name not in ignored}
-
-
-def as_begun(
-    name: str, overrides: dict[str, Any], saved: dict[str, Any], version: int
+def upgraded(
+    kind: type[RunConfig],
+    settings: dict[str, Any],
+    format_version: int,
+    first_format_version: int,
+    platform: str,
 ) -> dict[str, Any]:
-    """`overrides`, with what else lets the command that began a run go on with it."""
-    if version >= 3:
-        return overrides
-    kind = type(choice.choose(name).config)
-    if not name.endswith(".py"):
-        former = saved_settings(kind, {}, version) | former_defaults(name, overrides, version)
-        return former | overrides
-    # A user's file may build on any named config, so only the workdir knows its former settings.
-    defaults = {f.name: f.default for f in dataclasses.fields(kind)}
-    saved = saved_settings(kind, saved, version)
-    return defaults | {k: v for k, v in saved.items() if k in defaults} | overrides
+    """Return the settings with which `kind` does today what a run did with its saved `settings`.
+
+    Args:
+        format_version: The format in which `settings` were saved.
+        first_format_version: The format that the run began with.
+        platform: That of the devices that last trained it.
+    """
+    fields, is_closed_form = _field_names(kind), issubclass(kind, OnePassConfig)
+    former: dict[str, Any] = {}
+    for version, values in _FORMER_VALUES.items():
+        if first_format_version < version:
+            former |= {name: value for name, value in values.items() if name in fields}
+    settings = former | settings
+    if format_version < 3 and is_closed_form:
+        # Such a config had the fields of gradient steps, and ignored them.
+        ignored = _field_names(Config) - fields
+        settings = {name: value for name, value in settings.items() if name not in ignored}
+    is_frozen = is_closed_form and "backbone" in fields
+    if format_version < 4 and is_frozen and platform != "cpu" and settings["precision"] == "auto":
+        # On an accelerator, `auto` was bfloat16 for a frozen backbone too.
+        settings["precision"] = "bfloat16"
+    return settings
