@@ -36,14 +36,9 @@ def _saved_choice(workdir: Workdir) -> Choice:
 
 
 def _warn_if_slow(chosen: Choice) -> None:
-    preset, _, method = chosen.name.removesuffix(presets.PAPER).partition("_")
-    is_quick = preset in ("small", "pretrained") or method == "tick_grid"
-    is_quick |= getattr(chosen.config, "classifier", None) == "fast"
-    if not (chosen.file or is_quick or devices.has_accelerator()):
-        notice(
-            f"No accelerator was found, and {chosen.name} has the paper's size: on a CPU it takes "
-            f"hours to days. small_{method} takes minutes."
-        )
+    # A user's file may bring a model of any size.
+    if not (chosen.file or devices.has_accelerator()) and (slowness := chosen.config.slowness()):
+        notice(f"No accelerator was found, and {slowness}. The small preset takes minutes.")
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -63,6 +58,7 @@ def main(arguments: Sequence[str]) -> None:
         choice.define_flags(choice.choose(name.value).config, values)
         command.parse(values, arguments, usage)
         chosen, path = run.resolve(name.value, choice.overrides(values), folder.value)
+        choice.announce_implied(name.value, choice.overrides(values))
         workdir = Workdir(path, trust.value)
     elif folder.value:
         workdir = Workdir(folder.value, trust.value)
@@ -86,4 +82,4 @@ def main(arguments: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    command.run(main)
+    command.run(main, preallocate=True)

@@ -38,6 +38,14 @@ def load_pretrained(
     return module, jax.tree.map(jnp.asarray, variables)
 
 
+def family(config: Mapping[str, Any]) -> str:
+    """Return the type of model that config.json names. An unknown one raises a ValueError."""
+    kind = config.get("model_type") or config.get("architecture")
+    if not isinstance(kind, str) or kind not in _FAMILIES:
+        raise ValueError(f"expected DINOv2, SigLIP or timm's resnet18, given the type {kind!r}")
+    return kind
+
+
 def on_host(
     config: Mapping[str, Any],
     arrays: Mapping[str, np.ndarray],
@@ -45,9 +53,7 @@ def on_host(
     preprocessor: Mapping[str, Any] | None = None,
 ) -> tuple[nn.Module, Params]:
     """`load_pretrained`, with NumPy arrays for variables."""
-    kind = config.get("model_type") or config.get("architecture")
-    if kind not in _FAMILIES:
-        raise ValueError(f"expected DINOv2, SigLIP or timm's resnet18, given the type {kind!r}")
+    kind = family(config)
     arrays = {name: np.asarray(array, np.float32) for name, array in arrays.items()}
     try:
         module, variables = _FAMILIES[kind](config, arrays, dtype)

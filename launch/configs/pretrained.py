@@ -19,7 +19,7 @@ from bda_jax.heads.support import uses_pool
 from bda_jax.interfaces import Images, Params
 from bda_jax.nets import siglip
 from bda_jax.nets.tokens import IMAGENET
-from launch.configs.methods import _Gmcem
+from launch.configs.methods import GmcemBaseConfig
 from launch.configs.one_pass import Backbone, OnePassConfig, TrainingSet
 from launch.configs.shared import RunConfig, Task, setting
 from launch.runtime import backbones
@@ -254,7 +254,7 @@ class PretrainedLinearConfig(_Pooled):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PretrainedGmcemConfig(_Pretrained, _Gmcem):
+class PretrainedGmcemConfig(_Pretrained, GmcemBaseConfig):
     """Fine-tunes the backbone under a linear layer, by Bayesian data augmentation."""
 
     backbone_rate: float = setting(1e-5, "The backbone's Adam rate, at its peak.", 0)

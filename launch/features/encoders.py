@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Float, UInt8
 from tqdm import tqdm
 
 from bda_jax.heads.fit import Inputs
-from launch.configs import OnePassConfig, RunConfig, Task
+from launch.configs import RunConfig, Task
 from launch.configs.one_pass import Backbone
 from launch.data import feed
 from launch.data.examples import Pixels, digests_of
@@ -142,5 +142,5 @@ _loaded: dict[Any, Any] = {}
 
 
 def encoder_of(config: RunConfig, task: Task) -> Encoder:
-    backbone = config.make_backbone(task) if isinstance(config, OnePassConfig) else None
+    backbone = config.make_backbone(task)
     return TokenEncoder(backbone, task, config.batch_size) if backbone else PixelEncoder()

@@ -1,6 +1,5 @@
 """Which training labels are probably wrong."""
 
-import dataclasses
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +9,6 @@ from bda_jax import metrics
 from bda_jax._core import groups as grouping
 from bda_jax.heads import Fit
 from bda_jax.metrics.uncertainty import label_suspicion
-from launch.configs import GPConfig
 from launch.data.examples import Dataset
 from launch.inference.scoring import Scorer
 from launch.runtime.console import UserError, notice
@@ -39,8 +37,7 @@ class Audit(NamedTuple):
 def _cross_validated(record: Record, data: Dataset, folds: int) -> Float[np.ndarray, "N K"]:
     """Each training image's log probabilities, from a new run on the other folds."""
     chosen, train, num_classes = record.choice, data.train, record.task.num_classes
-    if isinstance(chosen.config, GPConfig):  # A warm start has seen every label.
-        chosen = chosen._replace(config=dataclasses.replace(chosen.config, warm_start=""))
+    chosen = chosen._replace(config=chosen.config.for_cross_validation())
     fold_of = grouping.folds(train.labels, train.groups, folds)
     log_probs = np.zeros((len(train), num_classes))
     for fold in range(count := fold_of.max() + 1):

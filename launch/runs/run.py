@@ -41,8 +41,6 @@ def resolve(name: str, overrides: dict[str, Any], path: str | None) -> tuple[Cho
         found = folder.resolve(name, overrides, path) if devices.is_writer() else None
         settings, path = hosts.exchange(found)[0]
         chosen = choose(name, record.with_tuples(settings) | overrides)
-    if settings.keys() != overrides.keys() and chosen.config != choose(name, overrides).config:
-        notice(f"The run keeps the settings that {chosen.name} had in the release that began it.")
     return chosen, str(path)
 
 

@@ -20,7 +20,6 @@ from launch.runtime.console import UserError, notice
 from launch.runtime.storage import local_path, remove_partials, replacing, write_json
 from launch.workdir import checkpoints, record, trees
 from launch.workdir.migrations import fits as former_fits
-from launch.workdir.migrations import settings as former_settings
 from launch.workdir.record import Record
 from launch.workdir.reference import Reference, SavedFit
 
@@ -127,7 +126,12 @@ class Workdir:
             )
 
     def require_same_settings(self, saved: record.Parsed, chosen: Choice) -> None:
-        self._refuse(record.differences(saved, self.code_file, chosen))
+        if differences := record.differences(saved, self.code_file, chosen):
+            raise UserError(
+                f"{self.path} holds another run: {'; '.join(differences)}. To go on with the "
+                f"settings that it saved, run launch.train --workdir={self.path} without --config. "
+                "Otherwise choose a new workdir."
+            )
 
     def admit(self, chosen: Choice, data: Description) -> Record:
         """The record of a run that starts or goes on here. Other settings are refused.
@@ -202,26 +206,17 @@ class Workdir:
 
 
 def resolve(name: str, overrides: dict[str, Any], folder: str | None) -> tuple[dict[str, Any], str]:
-    """The settings and the workdir of a command. A run that an earlier release began keeps its."""
-
-    def default_path(version: int) -> Path:
-        settings = former_settings.former_defaults(name, overrides, version) | overrides
-        chosen = record.located(choice.choose(name, **settings))
-        return Path("runs") / f"{chosen.name}-{record.digest(chosen)}"
-
-    for version in range(1, record.FORMAT_VERSION + 1):
-        path = folder or str(default_path(version))
-        if (begun := Workdir(path).begun()) and begun.first_format_version == version:
-            # The backbone's branch may have moved since.
-            revision, is_own = begun.settings.get("backbone_revision"), "backbone" not in overrides
-            is_own |= overrides.get("backbone") == begun.settings.get("backbone")
-            pin = (
-                {"backbone_revision": revision}
-                if revision and is_own and begun.name == name
-                else {}
-            )
-            return pin | former_settings.as_begun(name, overrides, begun.settings, version), path
-    return overrides, path
+    """Return the settings and the workdir of a command."""
+    if not folder:
+        chosen = record.located(choice.choose(name, **overrides))
+        folder = str(Path("runs") / f"{chosen.name}-{record.digest(chosen)}")
+    begun = Workdir(folder).begun()
+    if begun and begun.name == name and (revision := begun.settings.get("backbone_revision")):
+        backbone = begun.settings["backbone"]
+        if overrides.get("backbone", backbone) == backbone:
+            # The backbone's branch may have moved since the run began.
+            return {"backbone_revision": revision} | overrides, folder
+    return overrides, folder
 
 
 def define_flags(values: flags.FlagValues, required: bool = True) -> Callable[[], Workdir]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from launch.configs import Config, RunConfig, Task, choice
+from launch.configs import RunConfig, Task, choice
 from launch.configs.choice import Choice
 from launch.data import sources
 from launch.data.examples import Description
@@ -44,10 +44,8 @@ class Record(NamedTuple):
 
     @classmethod
     def new(cls, chosen: Choice, data: Description) -> "Record":
-        """A closed-form fit's steps are its batches."""
-        config, platform = chosen.config, jax.default_backend()
-        batches = -(-sum(data.class_counts) // config.batch_size)
-        return cls(chosen, data, config.steps if isinstance(config, Config) else batches, platform)
+        steps = chosen.config.schedule_steps(sum(data.class_counts))
+        return cls(chosen, data, steps, jax.default_backend())
 
     @property
     def task(self) -> Task:
@@ -56,7 +54,7 @@ class Record(NamedTuple):
             image_shape=self.data.image_shape,
             class_counts=self.data.class_counts,
             schedule_steps=self.schedule_steps,
-            dtype=devices.compute_dtype(self.choice.config.precision, self.platform),
+            dtype=self.choice.config.compute_dtype(self.platform),
             axis_name=devices.AXIS,
             num_unlabelled=self.data.num_unlabelled,
             first_steps=self.first_steps,
@@ -83,12 +81,13 @@ class Parsed(NamedTuple):
     platform: str
     first_format_version: int
     first_steps: int | None
+    format_version: int
 
     def settings_for(self, kind: type[RunConfig]) -> dict[str, Any]:
         """Every field of `kind` as the run has it, and any saved setting that `kind` lacks."""
         defaults = {field.name: field.default for field in dataclasses.fields(kind)}
-        return defaults | former_settings.saved_settings(
-            kind, self.settings, self.first_format_version
+        return defaults | former_settings.upgraded(
+            kind, self.settings, self.format_version, self.first_format_version, self.platform
         )
 
     def record(self, chosen: Choice) -> Record:
@@ -150,6 +149,7 @@ def parse(path: Path, saved: Any = None) -> Parsed:
             saved["devices"]["platform"],
             first_version,
             saved.get("first_steps"),
+            saved["format_version"],
         )
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is damaged or not a run's: {error!r}.") from None

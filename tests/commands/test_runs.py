@@ -1,6 +1,5 @@
 """What a run asks of the compiler, its paths, and the workdirs of the first release."""
 
-import dataclasses
 import errno
 import fcntl
 import json
@@ -17,13 +16,12 @@ import pytest
 from launch import compare, configs, evaluate, predict, reproduce, sample, train
 from launch.configs.choice import Choice
 from launch.data import feed, splits
-from launch.experiments.sweep import Entry
 from launch.runs import run
 from launch.runtime import compilation_cache, devices, heap
 from launch.runtime.console import UserError
 from launch.training import stepper
 from launch.training.model import Model
-from launch.workdir import folder, record
+from launch.workdir import folder
 from launch.workdir.folder import Workdir
 from launch.workdir.record import Record
 from tests.commands import running
@@ -161,51 +159,3 @@ def test_without_flock_a_live_lock_holds_and_a_dead_one_expires(tmp_path, monkey
     (tmp_path / ".lease").write_bytes(claim)  # As a killed job leaves it.
     with Workdir(tmp_path).locked():
         assert (tmp_path / ".lease").read_bytes() != claim
-
-
-@pytest.fixture
-def begin(stripes, tmp_path, monkeypatch):
-    """Leaves a run of `cifar100_gmcem` with the first release's generator."""
-    monkeypatch.chdir(tmp_path)
-    chosen = run.choose("cifar100_gmcem", {"classifier": "resnet18", "generator": "paper"})
-    data = splits.load(dataclasses.replace(chosen.config, data=str(stripes))).description
-
-    def begin(format_version, path=None):
-        workdir = Workdir(path or f"runs/{chosen.name}-{record.digest(chosen)}")
-        workdir.write(Record(chosen, data, 10, "cpu"))
-        saved = json.loads(workdir.config_file.read_text()) | {"format_version": format_version}
-        del saved["first_format_version"]
-        workdir.config_file.write_text(json.dumps(saved))
-        (workdir.checkpoints / "5").mkdir(parents=True)
-        return workdir
-
-    return begin
-
-
-@pytest.mark.parametrize("path", [None, "mine"])
-def test_a_first_release_run_keeps_its_settings_under_its_old_command(begin, path):
-    workdir = begin(1, path)
-    for _ in "as released", "once resumed":
-        chosen, found = run.resolve("cifar100_gmcem", {}, path)
-        assert (chosen.config.generator, found) == ("paper", str(workdir.path))
-        workdir.write(workdir.admit(chosen, workdir.read().data))
-    assert (
-        run.resolve("cifar100_gmcem", {"generator": "small"}, path)[0].config.generator == "small"
-    )
-
-
-def test_a_new_run_of_the_old_settings_does_not_capture_the_default_command(begin):
-    literal = begin(2)
-    chosen, found = run.resolve("cifar100_gmcem", {}, None)
-    assert chosen.config.generator == "fast"
-    assert found != str(literal.path)
-
-
-def test_every_seed_of_a_first_release_comparison_keeps_its_settings(begin, tmp_path):
-    begin(1, "old/cifar100_gmcem/seed-0")
-    entry = Entry("cifar100_gmcem", {}, "cifar100_gmcem")
-    assert [entry.run_at(seed, tmp_path / "old")[0].config.generator for seed in (0, 1)] == [
-        "paper",
-        "paper",
-    ]
-    assert entry.run_at(0, tmp_path / "new")[0].config.generator == "fast"

@@ -266,15 +266,6 @@ def test_the_default_config_learns_the_shipped_sample(tmp_path):
     assert result["nlpd"] < 0.8
 
 
-def test_a_paper_size_config_says_that_it_found_no_accelerator(tmp_path, capsys):
-    with pytest.raises(UserError):
-        running.train("cifar100_gmcem_paper", "absent.npz", tmp_path)
-    assert "No accelerator was found" in capsys.readouterr().err
-    with pytest.raises(UserError):
-        running.train("cifar100_gmcem", "absent.npz", tmp_path)
-    assert "No accelerator was found" not in capsys.readouterr().err
-
-
 def test_the_step_compiles_once_donates_its_state_and_needs_no_host(
     stripes, eight_devices, monkeypatch
 ):

@@ -18,7 +18,6 @@ from launch.configs import choice
 from launch.runs import run
 from launch.training.model import Model
 from launch.workdir.folder import Workdir
-from launch.workdir.migrations import settings as former_settings
 from launch.workdir.record import Record
 from tests import tiny
 
@@ -26,12 +25,14 @@ SAVED = Path(__file__).with_name("saved")
 _SETTINGS = {"data": "./stripes.npz", "steps": 20, "batch_size": 10}
 _SMALL_GP = {"num_inducing": (4,), "patch_size": (3,)}
 _DEEP_GP = _SMALL_GP | {"depth": 2, "hidden_maps": (2,)}
+_FIRST_WARPS = {"learn_turns": False, "held_out_fraction": 0.0}
+# By each one's name in the first release, today's config with its networks and optimisers.
 _SHIPPED_NETWORKS = {
-    "small_gmcem": {},
-    "small_gmcem_warp": {},
-    "small_cnn": {},
-    "cifar100_gmcem": {"generator": "paper"},
-    "mnist_acgan": {"classifier": "resnetpa"},
+    "small_gmcem": configs.named("small_gmcem", classifier="small"),
+    "small_gmcem_warp": configs.named("small_gmcem_warp", classifier="small", **_FIRST_WARPS),
+    "small_cnn": configs.named("small_cnn"),
+    "cifar100_gmcem": configs.named("cifar100_gmcem_paper", generator="paper"),
+    "mnist_acgan": configs.named("mnist_acgan_paper", classifier="resnetpa"),
 }
 
 
@@ -48,9 +49,8 @@ def outputs(workdir):
 def layouts(description):
     """A digest of the checkpoint's names and shapes, for networks that are too large to keep."""
     digests = {}
-    for name, overrides in _SHIPPED_NETWORKS.items():
-        former = former_settings.former_defaults(name, overrides, 1)
-        chosen = choice.Choice(name, configs.named(name, **former | overrides))
+    for name, config in _SHIPPED_NETWORKS.items():
+        chosen = choice.Choice(name, config)
         state = Model(chosen.config, Record(chosen, description, 1, "cpu").task).template()
         leaves = sorted(
             f"{jax.tree_util.keystr(path, simple=True, separator='-')} {leaf.dtype} {leaf.shape}"

@@ -12,7 +12,7 @@ from launch.configs import OnePassConfig
 from launch.workdir import checkpoints
 from launch.workdir.migrations.fits import fitted, reference
 from launch.workdir.migrations.readings import described
-from launch.workdir.migrations.settings import saved_settings
+from launch.workdir.migrations.settings import upgraded
 from launch.workdir.reference import Reference
 
 
@@ -40,7 +40,7 @@ def unpickled(state: dict[str, Any]) -> tuple[Any, Any, Reference | None]:
     """Take such an estimator's record, model and reference out of its `state`."""
     record, learned, saved = (state.pop(name) for name in ("_record", "_checkpoint", "_reference"))
     config, version = record.choice.config, record.first_format_version
-    config = type(config)(**saved_settings(type(config), vars(config), version))
+    config = type(config)(**upgraded(type(config), vars(config), 2, version, record.platform))
     data = described(record.data._asdict(), 2, version)
     record = record._replace(choice=record.choice._replace(config=config), data=data)
     if isinstance(config, OnePassConfig):
