@@ -53,10 +53,11 @@ def hooks(config: type) -> list[Any]:
     """A config's `make_*` methods, each from the first class that documents it."""
     from launch.configs import RunConfig
 
-    bases = [base for base in config.__mro__ if base is not RunConfig]
-    methods = [item for base in bases for item in vars(base).items()]
-    ranked = sorted(methods, key=lambda item: bool(item[1].__doc__))
-    found = {name: hook for name, hook in ranked if name.startswith("make_")}
+    found: dict[str, Any] = {}
+    for base in config.__mro__[: config.__mro__.index(RunConfig)]:
+        for name, hook in vars(base).items():
+            if name.startswith("make_") and not (name in found and found[name].__doc__):
+                found[name] = hook
     return [found[name] for name in sorted(found)]
 
 

@@ -91,6 +91,7 @@ def test_equal_time_lengthens_the_quicker_configs_that_take_steps():
     assert (longer.label, longer.settings) == ("small_plain:steps=2500", {"steps": 2500})
 
 
+@pytest.mark.slow
 def test_a_comparison_resumes_and_refuses_other_settings(stripes, tmp_path, monkeypatch, capsys):
     def run(seeds, **settings):
         config, *rest = running.flags(running.TINY, stripes, tmp_path, **settings)

@@ -18,6 +18,7 @@ from tests import tiny
 
 RELEASE = json.loads(Path(__file__).with_name("0.1.0.json").read_text())
 _GP = {"num_inducing": (8,), "patch_size": (3,)}
+_SLOW = "gmcem", "tick", "gmcem_tick"
 RUNS = {
     "plain": {},
     "pmda": {},
@@ -79,7 +80,10 @@ def test_a_command_of_the_last_release_finds_its_default_workdir():
         assert record.digest(choice.choose(name, **overrides)) == digest, (name, overrides)
 
 
-@pytest.mark.parametrize("method", RELEASE["runs"])
+@pytest.mark.parametrize(
+    "method",
+    [pytest.param(x, marks=[pytest.mark.slow] if x in _SLOW else []) for x in RELEASE["runs"]],
+)
 def test_the_same_seed_gives_the_same_run(method):
     now = short_run(method)
     tolerance = 1e-6 if method in ("convgp", "tick") else 2e-3  # Those two are all in float64.
