@@ -18,11 +18,13 @@ from launch.configs.choice import Choice
 from launch.data import feed, splits
 from launch.data.examples import Dataset
 from launch.features.encoders import PixelEncoder
-from launch.fitting import fit as fitting
 from launch.inference.predictor import Predictor
+from launch.models.base import Job
+from launch.models.closed_form import ClosedForm
 from launch.runtime import devices
 from launch.training.compiled import Compiled
 from launch.workdir.record import Record
+from launch.workdir.reference import Reference
 
 
 def _peak_bytes() -> int | None:
@@ -77,8 +79,8 @@ def _grid(name: str, **settings: Any) -> tuple[Record, Dataset, Callable[[], Pre
     """A run, its data, and its whole fit: inducing patches, one pass and the solve."""
     config = configs.named(name, **settings)
     record = Record.new(Choice(name, config), (data := splits.load(config)).description)
-    encoder = PixelEncoder()
-    return record, data, lambda: Predictor(record, fitting.fit(record, data, encoder, None, (0, 0)))
+    job = Job(record, data, PixelEncoder(), workdir=None, started=0, encoding_started=0)
+    return record, data, lambda: Predictor(ClosedForm.learn(job), Reference())
 
 
 def grid_fit(name: str, **settings: Any) -> Work:

@@ -128,6 +128,10 @@ class Description(NamedTuple):
     def form(self) -> ImageForm:
         return ImageForm(self.image_shape, self.pixel_range, self.decoder)
 
+    def is_of_same_data(self, other: "Description") -> bool:
+        """Whether both have the same images and labels, whatever else their sources hold."""
+        return self._replace(listing="") == other._replace(listing="")
+
 
 class Dataset(NamedTuple):
     """`source_digests` are those of all the source's labelled images, used or not."""

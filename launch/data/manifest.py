@@ -151,6 +151,7 @@ def load(rows: Manifest, source: str, form: ImageForm, class_names: Sequence[str
     limits.check_prepared(len(rows), form.shape, source)
     pixels, root = np.empty((len(rows), *form.shape), np.uint8), sources.root_of(source)
     files: list[Path | None] = [None] * len(rows)
+    digest_at: dict[Path | None, int] = {}
     wanted = collections.defaultdict(list)
     for at, row in enumerate(rows):
         wanted[row.digest].append(at)
@@ -160,6 +161,7 @@ def load(rows: Manifest, source: str, form: ImageForm, class_names: Sequence[str
             images, prepared = found
             paths = arrays.files_of(images)
             for image, digest, path in zip(prepared, digests_of(prepared), paths, strict=True):
+                digest_at[path] = int(digest)
                 for at in wanted.pop(int(digest), ()):
                     pixels[at], files[at] = image, path
     if missing := sorted(at for places in wanted.values() for at in places):
@@ -170,7 +172,7 @@ def load(rows: Manifest, source: str, form: ImageForm, class_names: Sequence[str
 
     ids, renamed = [row.id for row in rows], 0
     for at, (row, file) in enumerate(zip(rows, files, strict=True)):
-        if root and file and (root / row.file).is_file():
+        if root and digest_at.get(root / row.file) == row.digest:
             files[at] = root / row.file  # Of several copies, each keeps its own name.
         elif file:
             ids[at], renamed = _path_text(file, root), renamed + 1

@@ -49,7 +49,7 @@ def id_of(file: Path | str, folder: Path) -> str:
 
 def read(table: Path) -> list[Row]:
     """Read the table, which a person may have edited and saved from a spreadsheet."""
-    content = table_files.read(table, is_file=bool)
+    content = table_files.TableFile(table, is_file=bool).read()
     header = next((row for row in content.top if row.called("file") and row.called("label")), None)
     if header is None:
         raise UserError(f"{table} has no header with the columns file and label.")

@@ -29,7 +29,8 @@ def require_overlap(last: SavedFit, data: Dataset, workdir: Workdir) -> None:
 def _changes(last: SavedFit, data: Dataset) -> list[str]:
     before, now, seen = last.description, data.description, last.reference
     digests = data.column("digests")
-    new, gone = np.sum(~np.isin(digests, seen.digests)), np.sum(~np.isin(seen.digests, digests))
+    new = np.count_nonzero(~np.isin(digests, seen.digests))
+    gone = np.count_nonzero(~np.isin(seen.digests, digests))
     counts = {"images are new": new, "images are gone": gone}
     if seen.labels is not None:
         former_names = np.array(before.class_names)[seen.labels]
@@ -50,7 +51,7 @@ def _changes(last: SavedFit, data: Dataset) -> list[str]:
 def is_current(last: SavedFit, data: Dataset) -> bool:
     """Return whether a new fit would be the same. If not, say what has changed."""
     groups = last.reference.groups
-    is_same = last.description._replace(listing="") == data.description._replace(listing="")
+    is_same = last.description.is_of_same_data(data.description)
     if is_same and groups is not None and np.array_equal(groups, data.column("groups")):
         return True
     changes = "; ".join(_changes(last, data))

@@ -123,7 +123,8 @@ class Detector(Trained):
         test = data.test.take(~data.is_seen(data.test) | (data.test.labels == 1))
         if seen := len(data.test) - len(test):
             notice(
-                f"{seen:,} normal test images share a group with a training image, and are left out."
+                f"{seen:,} normal test images share a group with a training image, and are left "
+                "out."
             )
         novelty = self.novelty(test.images) if len(test) else np.zeros(0)
         if (test.labels == 0).any():

@@ -55,7 +55,7 @@ class Predictor(Trained):
         return predictor
 
     @functools.cached_property
-    def reference(self) -> Reference:  # type: ignore[override]
+    def reference(self) -> Reference:
         """The thresholds. A run that saved none gets them from its own data, if it can."""
         if self.saved_reference.has_thresholds:
             return self.saved_reference
@@ -141,7 +141,8 @@ class Predictor(Trained):
         if request.max_error:
             accepted = uncertainty.accepted(judged, reference, request.max_error)
             notice(
-                f"{accepted.sum():,} ({accepted.mean():.0%}) are accepted, and the rest need review."
+                f"{accepted.sum():,} ({accepted.mean():.0%}) are accepted, and the rest need "
+                "review."
             )
         if (is_novel := uncertainty.is_novel(judged, reference)) is not None:
             notice(

@@ -73,6 +73,7 @@ def state(models: Models) -> dict[str, Any]:
         "left": len(unlabelled),
         "skipped": counts[""],
         "random": sum(x.how == "random" and bool(x.label) for x in store.marks.values()),
+        "absent": sum(bool(mark.label) for mark in store.absent.values()),
         "unreadable": len(models.pool.faults),
         "encoded": None if models.is_encoded else len(models.pool.vectors) / len(models.files),
         "suggested": tiles(models, _open(models, models.suggested)),

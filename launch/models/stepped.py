@@ -145,7 +145,7 @@ class Stepped(Model):
         return Network(compiled.outputs, shared, compiled.prediction_size)
 
     @functools.cached_property
-    def network(self) -> Network:  # type: ignore[override]
+    def network(self) -> Network:
         chosen, arrays = self.record.choice, self.saved.state
         compiled = Compiled(_without_generator(chosen.config, arrays), self.record.task)
         template = checkpoints.without_optimizers(compiled.template())._replace(authenticator=None)

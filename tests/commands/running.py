@@ -116,7 +116,7 @@ def logged(workdir):
 
 
 def saved_state(workdir):
-    return jax.device_get(predictor.load(workdir).learned.state)
+    return predictor.load(workdir).model.state
 
 
 def assert_exports(workdir):

@@ -221,7 +221,9 @@ def test_a_list_of_arrays_and_pil_images_of_any_sizes(tmp_path):
     np.testing.assert_array_equal(prepared, expected)
     with pytest.raises(UserError, match="at least one image"):
         prepare_like([], like)
-    prepared = Predictor(SimpleNamespace(data=like), None).prepare([COLOUR[0], large])
+    prepared = Predictor(SimpleNamespace(record=SimpleNamespace(data=like)), None).prepare(
+        [COLOUR[0], large]
+    )
     np.testing.assert_array_equal(prepared, [COLOUR[0], resized])
 
 

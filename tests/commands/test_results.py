@@ -10,13 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from launch.report.predictions import prediction_columns, write_table
 
 from bda_jax import Algorithm, Learner, TrainState
 from launch import configs, predict
 from launch.configs import Config
 from launch.configs.choice import Choice
 from launch.data import splits
+from launch.data.table_writing import write_table
+from launch.inference.columns import prediction_columns
 from launch.runs import run as runs
 from launch.runtime.console import UserError
 from launch.training.compiled import Compiled

@@ -9,7 +9,9 @@ import pytest
 
 from launch import audit, predict, predictor, suggest
 from launch.estimator import ImageClassifier
+from launch.inference.predictor import Predictor
 from launch.runtime.console import UserError
+from launch.workdir.reference import Reference
 from tests import tiny
 from tests.commands.running import TINY, train
 from tests.commands.test_results import section
@@ -131,7 +133,7 @@ def test_a_released_gp_gives_what_it_holds_and_the_rest_from_its_data(tmp_path, 
         images = alone.prepare(images)
         without = alone.uncertainty(images)
     monkeypatch.chdir(SAVED)
-    alone.saved_reference = None
+    alone = Predictor(alone.model, Reference(temperature=alone.temperature))
     whole = alone.uncertainty(images, 0.5)
     assert without.is_novel is None and without.label_set.all()
     assert whole.is_novel.mean() < 0.5 and not whole.label_set.all()

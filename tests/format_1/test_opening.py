@@ -47,7 +47,7 @@ def test_a_saved_run_predicts_as_it_did_and_trains_on(name, tmp_path, monkeypatc
     assert "Resuming from step 20" in capsys.readouterr().err
     assert workdir.metrics_file.read_text().startswith(log)
     assert predictor.load(workdir.path, True).step == 22
-    assert workdir.read().data.former_reading == 1
+    assert workdir.read().data.decoder == 1
 
 
 def test_a_zeroed_block_in_a_checkpoint_without_checksums_is_noticed(tmp_path, capsys):

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import tifffile
 
-from launch.data import further
+from launch.data import further, manifest, splits
 from launch.runs import run
 from launch.runtime.console import UserError
-from launch.workdir import own_data
 from launch.workdir.folder import Workdir
+from launch.workdir.migrations import discoveries
+from launch.workdir.own_data import Begun, OwnData
 from tests.format_1 import write
 
 FINGERPRINT = "1f2bffe0216de02835927cd794b3e1296ee3eec2481dd7b80eb03c08b6044380"
@@ -30,19 +31,18 @@ def write_folder(folder):
 
 
 def test_a_released_run_reads_its_folder_as_the_release_did(tmp_path):
-    folder, workdir = write_folder(tmp_path / "data"), Workdir(tmp_path)
+    folder = write_folder(tmp_path / "data")
     chosen = run.choose("small_plain", {"data": str(folder)})
-    new = run.load_data(chosen, workdir).description
+    new = run.load_data(chosen, None).description
     assert (new.class_names, new.image_shape) == (("x", "y", "z"), (8, 8, 4))
 
-    for name in "config.json", "result.json":
-        (tmp_path / name).write_bytes((write.SAVED / "gp" / name).read_bytes())
-    old = own_data.load(chosen.config, workdir.read().data._replace(**FORM))
-    assert old.description.fingerprint == FINGERPRINT
-    like = old.description
-    record = workdir.read()._replace(choice=chosen, data=like)
-    assert own_data.reload(record, None, "").train.ids.tolist() == old.train.ids.tolist()
+    like = Workdir(write.SAVED / "gp").read().data
+    like = like._replace(**FORM, class_names=("a", "b"), fingerprint=FINGERPRINT)
+    old = discoveries.matching(chosen.config, splits.load, like, 1, None, None)
+    listed = manifest.serialised(old, chosen.config).decode()
+    again = OwnData(chosen.config, splits.load, begun=Begun(like, 1, listed)).resume()
+    assert again.train.ids.tolist() == old.train.ids.tolist()
     _, predicted = further.unlabelled(str(folder / old.train.ids[0]), like)
     np.testing.assert_array_equal(predicted, old.train.images[:1])
     with pytest.raises(UserError, match="expected images of 3 channels"):
-        further.unlabelled(str(folder / old.train.ids[0]), like._replace(former_reading=0))
+        further.unlabelled(str(folder / old.train.ids[0]), like._replace(decoder=4))

@@ -21,7 +21,10 @@ COLOURS = "red", "green", "blue"
 BACKBONE = {"backbone": "./backbone", "resolution": 28, "batch_size": 10}
 PICKLED = {
     "tick": ("pretrained_tick", BACKBONE),
-    "warps": ("small_gmcem_warp", {"steps": 4, "batch_size": 10, "val_size": 9, "classifier": "small"}),
+    "warps": (
+        "small_gmcem_warp",
+        {"steps": 4, "batch_size": 10, "val_size": 9, "classifier": "small"},
+    ),
     "anomaly": ("pretrained_anomaly", BACKBONE),
 }
 
@@ -40,14 +43,16 @@ def write_photos(folder):
 
 
 def label(models):
-    """Eight labels, one of them from a grid, a skip, and last a wrong label that is to be undone."""
+    """Eight labels, one of them from a grid; a skip; and last a wrong label, to be undone."""
     from launch.label_page.store import Mark
 
     def mark(name, label, how):
         models.store.mark({models.files[models.ids.index(name)]: Mark(label, how)})
 
     for row in range(7):
-        mark(f"{COLOURS[row % 3]} {row:02}.png", COLOURS[row % 3], "random" if row < 6 else "chosen")
+        mark(
+            f"{COLOURS[row % 3]} {row:02}.png", COLOURS[row % 3], "random" if row < 6 else "chosen"
+        )
     mark("day 2/green 10.png", "green", "grid")
     mark("blue 08.png", "", "chosen")
     mark("day 2/red 09.png", "blue", "chosen")

@@ -140,7 +140,7 @@ def test_the_probe_cross_validates(settings):
 
 def test_fine_tuning_moves_the_backbone(photos, settings, tmp_path):
     train("pretrained_gmcem_warp", photos, tmp_path, **settings, steps=3, use_all_labels=True)
-    tuned = ImageClassifier.load(tmp_path)._predictor.learned.state.classifier.params["backbone"]
+    tuned = ImageClassifier.load(tmp_path)._predictor.model.state.classifier.params["backbone"]
     before = backbones.load(settings["backbone"])[1]
     change = np.abs(tuned["params"]["patches"]["kernel"] - before["params"]["patches"]["kernel"])
     assert 0 < change.max() < 1e-3
@@ -169,7 +169,7 @@ def test_the_estimator_learns_from_images_of_label_minus_one(settings, tmp_path)
     assert pooled.score(IMAGES, NAMES[LABELS]) == 1
     reopened = ImageClassifier.load(tmp_path)
     np.testing.assert_array_equal(reopened.predict_proba(IMAGES), pooled.predict_proba(IMAGES))
-    assert len(reopened._predictor.fit.posterior.landmarks) == 12
+    assert len(reopened._predictor.model.fit.posterior.landmarks) == 12
 
 
 def test_the_samples_are_scored_on_a_backbones_features(backbone):

@@ -54,6 +54,7 @@ class Page:
         self.models = opening.opened(
             str(photos), self.workdir, settings, [*classes], uses_labels, 0.5
         )
+        self.store = self.models.store
         self.client = make_app(self.models, "secret").test_client()
 
     def get(self, path):
@@ -78,7 +79,7 @@ class Page:
 
     def saved(self):
         rows = rows_of(self.workdir.labels_file.read_text("utf-8"))
-        return {x["file"].rpartition("/")[2]: (x["label"], x["selection"]) for x in rows}
+        return {x["file"]: (x["label"], x["selection"]) for x in rows}
 
 
 def suggested(source, output, settings, count, *more):
@@ -176,7 +177,7 @@ def test_the_draws_take_in_chosen_labels_but_ask_again_after_a_grid(photos, tmp_
 
 
 def test_every_change_is_kept_and_can_be_undone_after_a_restart(photos, tmp_path):
-    workdir, (a, b, c) = Workdir(tmp_path / "run"), map(str, sorted(photos.glob("red*"))[:3])
+    workdir, (a, b, c) = Workdir(tmp_path / "run"), ["red 00.png", "red 03.png", "red 06.png"]
     names = "=SUM(1)", '<b>é, "x"', "'7"
     steps = [
         lambda store: store.start({}, [*names]),
@@ -187,11 +188,11 @@ def test_every_change_is_kept_and_can_be_undone_after_a_restart(photos, tmp_path
     ]
     states = []
     for step in steps:
-        step(store := Store(workdir))
+        step(store := Store(workdir, photos))
         states.append((store.classes, store.marks))
     assert store.classes == ("cat", "'7") and store.marks[b] == ("cat", "grid")
     for state in states[::-1]:
-        store = Store(workdir)
+        store = Store(workdir, photos)
         assert (store.classes, store.marks) == state
         if state is not states[0]:
             store.undo()
@@ -205,7 +206,7 @@ def test_existing_labels_count_as_random_and_keep_their_groups(photos, tmp_path,
     (photos / "labels.csv").write_text(table)
     page = Page(photos, tmp_path / "run", settings)
     assert page.saved() == {"red 00.png": ("red", "random"), "blue 02.png": ("blue", "random")}
-    assert [row["group"] for row in rows_of(page.workdir.labels_file.read_text())] == ["q", "p"]
+    assert [row["group"] for row in rows_of(page.workdir.labels_file.read_text())] == ["1", "0"]
     assert not Page(photos, tmp_path / "other", settings, uses_labels=False).models.store.marks
 
 
@@ -214,7 +215,7 @@ def test_new_labels_take_their_groups_from_a_table(source, photos, tmp_path, set
     (photos / "patients.csv").write_text("file,patient_id\nred 00.png,p\nblue 02.png,q\n")
     page = Page(photos / source, tmp_path / "run", settings, COLOURS)
     page.mark(["red 00.png", "blue 02.png"])
-    assert [row["group"] for row in rows_of(page.workdir.labels_file.read_text())] == ["q", "p"]
+    assert [row["group"] for row in rows_of(page.workdir.labels_file.read_text())] == ["1", "0"]
 
 
 def test_the_server_answers_only_its_own_page(photos, tmp_path, settings):
@@ -236,6 +237,7 @@ def test_the_server_answers_only_its_own_page(photos, tmp_path, settings):
     ]
     assert [x.status_code for x in refused] == [403, 403, 400, 403, 403, 409, 404, 409, 409]
     assert not page.workdir.labels_file.exists()
+    assert client.get("/secret/state", headers={"Host": "[::1]:8765"}).status_code == 200
 
 
 def test_a_workdir_has_one_page_and_a_page_needs_files(photos, tmp_path, settings):

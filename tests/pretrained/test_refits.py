@@ -60,11 +60,12 @@ def test_a_refit_computes_only_new_tokens_and_says_what_changed(
     train("pretrained_tick", photos, workdir, **settings)
     assert sum(computed) == 18 and "the run's fit stands" in capsys.readouterr().err
 
-    with pytest.raises(UserError, match="share no image with its last fit"):
-        train(
-            "pretrained_tick", save(tmp_path / "other", range(6), 255 - IMAGES), workdir, **settings
-        )
+    other = save(save(tmp_path / "other", range(6), 255 - IMAGES), [7])
+    with pytest.raises(UserError, match="16 of the 17 images of its last fit are not in these"):
+        train("pretrained_tick", other, workdir, **settings)
     assert predictor.load(workdir).class_names == model.class_names
+    command.main([f"--workdir={workdir}", f"--config.data={other}", "--overwrite"])
+    assert sum(predictor.load(workdir).record.data.class_counts) == 7
 
 
 @pytest.mark.parametrize("file", ["model.npz", "config.json", "result.json"])

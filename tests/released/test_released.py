@@ -11,11 +11,14 @@ import pytest
 
 from bda_jax import Batch
 from launch import configs
+from launch.configs import choice
+from launch.workdir import record
 from launch.workdir.migrations import settings as former_settings
 from tests import tiny
 
 RELEASE = json.loads(Path(__file__).with_name("0.1.0.json").read_text())
 _GP = {"num_inducing": (8,), "patch_size": (3,)}
+_SLOW = "gmcem", "tick", "gmcem_tick"
 RUNS = {
     "plain": {},
     "pmda": {},
@@ -26,17 +29,15 @@ RUNS = {
     "acgan": {},
     "cnn": {"width": 2},
     "convgp": _GP,
-    "tick": _GP | {"depth": 2, "hidden_maps": (2,)},
+    "tick": _GP | {"depth": 2, "hidden_maps": (2,), "stride": (2, 1)},
     "gmcem_tick": _GP,
 }
 
 
 def _as_released(name, overrides):
-    return configs.named(name, **former_settings.former_defaults(name, overrides, 1) | overrides)
-
-
-def settings(name, **overrides):
-    return json.loads(json.dumps(dataclasses.asdict(_as_released(name, overrides))))
+    """The config of a workdir that the first release wrote."""
+    kind, saved = type(configs.named(name)), record.with_tuples(RELEASE["configs"][name])
+    return kind(**former_settings.upgraded(kind, saved, 1, 1, "cpu") | overrides)
 
 
 def short_run(method):
@@ -68,11 +69,21 @@ def _short_run(method):
 
 def test_a_released_run_of_a_named_config_gets_its_settings_back():
     for name, before in RELEASE["configs"].items():
-        now = settings(name)
+        now = json.loads(json.dumps(dataclasses.asdict(_as_released(name, {}))))
         assert {field: now[field] for field in before} == before, name
 
 
-@pytest.mark.parametrize("method", RELEASE["runs"])
+def test_a_command_of_the_last_release_finds_its_default_workdir():
+    """digests.json has a name, overrides and the hash of their settings in that release."""
+    released = json.loads(Path(__file__).with_name("digests.json").read_text())
+    for name, overrides, digest in released:
+        assert record.digest(choice.choose(name, **overrides)) == digest, (name, overrides)
+
+
+@pytest.mark.parametrize(
+    "method",
+    [pytest.param(x, marks=[pytest.mark.slow] if x in _SLOW else []) for x in RELEASE["runs"]],
+)
 def test_the_same_seed_gives_the_same_run(method):
     now = short_run(method)
     tolerance = 1e-6 if method in ("convgp", "tick") else 2e-3  # Those two are all in float64.

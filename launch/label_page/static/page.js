@@ -258,7 +258,8 @@ function renderSide() {
     state.accepted ? `That share of the unlabelled images has guesses with ${promise}.` : `To promise ${promise} takes ${state.needed} random labels or more. Spot check adds them.`,
   ]);
   const labelled = state.classes.reduce((sum, one) => sum + one.count, 0);
-  $("counts").textContent = `${number(labelled)} labelled (${number(state.random)} at random), ${number(state.skipped)} skipped, ${number(state.left)} left.`;
+  $("counts").textContent = `${number(labelled)} labelled (${number(state.random)} at random), ${number(state.skipped)} skipped, ${number(state.left)} left.`
+    + (state.absent ? ` ${number(state.absent)} more labels are kept for images that are no longer in the folder.` : "");
   $("encoding").hidden = state.encoded === null;
   $("encoding").lastElementChild.value = state.encoded ?? 1;
   $("saved").textContent = unsaved ? "Saving…" : refusal ? "The last change was not made." : "All saved.";

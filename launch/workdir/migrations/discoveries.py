@@ -4,7 +4,7 @@ Each way in which a release read and split a source is tried, until the fingerpr
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,7 +46,7 @@ def _with_pool(
     """With the pool that the run had, or else with the last that could be read."""
     found = data
     with contextlib.suppress(UserError):
-        pools = [pool]
+        pools: Iterable[Any] = [pool]
         if config.unlabelled and pool is None:
             pools = readings.former_pools(config.unlabelled, config.file_column, version)
         for each in pools:

@@ -36,7 +36,8 @@ def _of_renamed(rows: list[Row], folder: Path, workdir: Workdir) -> dict[str, st
         saved = trees.read(workdir.model_file)
     except (OSError, UserError):
         return {}
-    tree, shown_by = Tree(folder), {}
+    tree = Tree(folder)
+    shown_by: dict[str, int] = {}
     with console.muted():
         for images, pixels in manifest.readable(tree.pictures(tree.images), saved.description.form):
             shown_by |= dict(zip(images.ids, digests_of(pixels).tolist(), strict=True))  # type: ignore[union-attr]

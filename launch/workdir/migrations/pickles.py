@@ -53,7 +53,7 @@ def allow_former_pickles() -> None:
 
 def _record(record: Record, version: int) -> Record:
     config, first_version = record.choice.config, record.first_format_version
-    fields = settings.saved_settings(type(config), vars(config), first_version)
+    fields = settings.upgraded(type(config), vars(config), version, first_version, record.platform)
     # Format 3 had `former_reading` where the decoder is now, and a flag in place of the listing.
     saved = record.data._asdict() | {"former_reading": record.data.decoder, "listing": ""}
     data: Description = records.described(saved, version, first_version)

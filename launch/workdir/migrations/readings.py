@@ -104,7 +104,9 @@ def former_sources(
 
 def former_pools(source: str, file_column: str, first_format_version: int) -> Iterator[Images]:
     """Yield each way in which a release may have read unlabelled images, and then today's."""
-    if (path := sources.locate(source)) and sources.is_folder(path) and first_format_version <= 2:
-        if images := (tree := _Tree2(path)).readable:
-            yield tree.pictures(images)
+    path = sources.locate(source)
+    if path and sources.is_folder(path) and first_format_version <= 2:
+        tree = _Tree2(path)
+        if tree.readable:
+            yield tree.pictures(tree.readable)
     yield sources.read_unlabelled(source, "train", Columns(file_column))
