@@ -28,11 +28,11 @@ from launch.workdir.migrations import classes
 from launch.workdir.reference import Fitted, HeldOutImages, Progress, Reference, SavedFit
 
 STRUCTURE = "structure"
-_TAGGED = (
+_NAMED = (
     *(Description, Fitted, HeldOutImages, Progress, Reference, SavedFit),
-    *(HeldOut, Linear, PatchGeometry, RidgeSearch, Statistics),
+    *(HeldOut, PatchGeometry, RidgeSearch, Statistics),
 )
-"""These have tags beside every `PyTree` of ours."""
+"""These have their names as tags, as every `PyTree` of ours has."""
 
 
 def _is_ours(module: str) -> bool:
@@ -46,15 +46,15 @@ def _subclasses(kind: type) -> Iterator[type]:
         yield from _subclasses(subclass)
 
 
-def tagged() -> list[type]:
-    """The classes that are stored by their names alone."""
-    trees = (kind for kind in _subclasses(PyTree) if _is_ours(kind.__module__))
-    return [*_TAGGED, *dict.fromkeys(trees)]
+def tags() -> dict[type, str]:
+    trees = [kind for kind in _subclasses(PyTree) if _is_ours(kind.__module__)]
+    # A kernel is called Linear too.
+    return {kind: kind.__name__ for kind in [*_NAMED, *trees]} | {Linear: "LinearMap"}
 
 
 def write(path: Path, tree: Any) -> None:
     arrays: dict[str, Any] = {}
-    has_tag = set(tagged())
+    tag_of = tags()
 
     def described(node: Any) -> Any:
         if isinstance(node, np.ndarray | np.generic | jax.Array):
@@ -65,7 +65,7 @@ def write(path: Path, tree: Any) -> None:
             return {kind.__name__: [*map(described, node)]}
         if isinstance(node, tuple) or dataclasses.is_dataclass(node):
             fields = node._asdict() if isinstance(node, tuple) else vars(node)  # type: ignore[attr-defined]
-            tag = kind.__name__ if kind in has_tag else [kind.__module__, kind.__name__]
+            tag = tag_of.get(kind) or [kind.__module__, kind.__name__]
             return {"class": tag, "fields": {k: described(v) for k, v in fields.items()}}
         return node
 
@@ -82,7 +82,7 @@ def _class_of(tag: str | list[str], by_tag: dict[str, type]) -> Any:
     module, name = tag
     if not _is_ours(module):
         return vars(sys.modules[module])[name]
-    return by_tag.get(name) or vars(importlib.import_module(module))[name]
+    return by_tag.get(classes.tag_of(module, name)) or vars(importlib.import_module(module))[name]
 
 
 def _built(node: Any, arrays: Any, by_tag: dict[str, type]) -> Any:
@@ -110,7 +110,7 @@ def read(path: Path) -> Any:
             arrays = np.load(file)
             if STRUCTURE not in arrays:
                 return {name: array[()] for name, array in arrays.items()}
-            by_tag = {kind.__name__: kind for kind in tagged()}
+            by_tag = {tag: kind for kind, tag in tags().items()}
             return _built(json.loads(arrays[STRUCTURE].tobytes()), arrays, by_tag)
         except MemoryError:
             raise

@@ -18,6 +18,7 @@ from tests.commands import running
 IMAGES, LABELS = tiny.stripes(30, side=4)
 OWN_GENERATOR = """
 import dataclasses
+import jax.numpy as jnp
 import numpy as np
 from bda_jax import Generator
 from launch import configs
@@ -31,7 +32,7 @@ class Reading(configs.GmcemConfig):
     def make_generator(self, task):
         offset = np.load({path!r})
         def apply(scale, state, keys, labels, real):
-            return scale * real.images + offset, np.eye(3)[:1].repeat(len(keys), 0), 0.0, state
+            return scale * real.images + offset, jnp.eye(3)[real.labels], jnp.zeros(()), state
         return Generator(lambda key, real: (np.float32(1), {{}}), apply)
 
 def get_config():
@@ -194,6 +195,6 @@ def test_a_prediction_needs_only_the_classifier(original, tmp_path):
 
 def test_stored_classes_keep_their_tags():
     """A name may be added. Taking one away needs a migration."""
-    tags = [kind.__name__ for kind in trees.tagged()]
+    tags = list(trees.tags().values())
     assert len(tags) == len(set(tags))
     assert set(Path(__file__).with_name("tags.txt").read_text().split()) <= set(tags)

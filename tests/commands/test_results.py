@@ -141,9 +141,9 @@ def test_a_damaged_result_gives_no_temperature(tmp_path, text):
         Workdir(tmp_path).result(7)
 
 
-def write_csv(path, *columns):
+def write_csv(path, ids, *columns):
     with path.open("wb") as file:
-        write_table(file, prediction_columns(*columns))
+        write_table(file, {"id": ids} | prediction_columns(*columns))
 
 
 def test_names_stay_text_in_the_predictions_and_can_be_read_back(tmp_path):

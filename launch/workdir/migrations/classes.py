@@ -1,10 +1,15 @@
-"""The stored named tuples whose fields have changed since format 3."""
+"""Stored classes as format 3 gave them: by their modules, and with their fields of that time."""
 
 from typing import Any
 
 from launch.data.examples import Description
 from launch.workdir.migrations import records
 from launch.workdir.reference import Reference, SavedFit
+
+
+def tag_of(module: str, name: str) -> str:
+    """Return the tag of a class that was stored by its module and its name."""
+    return "LinearMap" if (module, name) == ("bda_jax.heads.probe", "Linear") else name
 
 
 def fields_now(kind: type, fields: dict[str, Any]) -> dict[str, Any]:
