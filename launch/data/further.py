@@ -58,8 +58,7 @@ def with_pool(
         notice(f"Not using the {len(of_source):,} unlabelled images of {config.data}. {error}")  # type: ignore[arg-type]
         return data
     if config.unlabelled and given is None:
-        columns, as_released = Columns(config.file_column), not data.description.is_split_by_group
-        given = sources.read_unlabelled(config.unlabelled, "train", columns, as_released)
+        given = sources.read_unlabelled(config.unlabelled, "train", Columns(config.file_column))
     given = of_source if given is None else given
     where = "The unlabelled images"
     try:

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from launch.configs import OnePassConfig, RunConfig
-from launch.data import further, in_memory, normal, splits
+from launch.data import further, in_memory, normal, sources, splits
 from launch.data.arrays import Source
 from launch.data.examples import Dataset, Description
 from launch.runtime.console import UserError
@@ -19,8 +19,15 @@ def load(
 
     A refit keeps the `last` size, channels and range, so that its cached tokens still serve.
     """
-    source = source or former_readings.source(config, last)
+    source = source or _source(config, last)
     return further.with_pool(_labelled(config, last, source), config, pool, source.pool)
+
+
+def _source(config: RunConfig, last: Description | None) -> Source:
+    given = config.data, splits.columns_of(config), config.needs_classes
+    if last is None or last.is_split_by_group:
+        return sources.read(*given)
+    return next(former_readings.former_sources(*given, last.former_reading))
 
 
 def _labelled(config: RunConfig, last: Description | None, source: Source) -> Dataset:
@@ -37,7 +44,7 @@ def reload(record: Record, moved_to: str | None, remedy: str, with_pool: bool = 
     pool = data if config.unlabelled == config.data else config.unlabelled
     config = dataclasses.replace(config, data=data, unlabelled=pool)
     try:
-        source = former_readings.source(config, record.data)
+        source = _source(config, record.data)
         found = (load if with_pool else _labelled)(config, record.data, source)
     except UserError as error:
         raise UserError(f"{error} That is the run's own data.{remedy}") from None
