@@ -23,6 +23,8 @@ BANDS_SINCE = 2
 """The first decoder to read every band and bit of a TIFF. The one before left TIFFs to Pillow."""
 TAGS_SINCE = 3
 """The first to apply colour profiles and TIFFs' tags, and to check files' depths and lengths."""
+VIEWER_SINCE = 4
+"""The first to follow all of DICOM's rules of display, and to keep light shapes on transparency."""
 
 
 @dataclass(frozen=True)
@@ -66,10 +68,11 @@ class ImageForm(NamedTuple):
 
 
 class Bands(NamedTuple):
-    """An image that is decoded without Pillow."""
+    """An image that is decoded without Pillow. `remark` is something odd that it has."""
 
     pixels: Shaped[np.ndarray, "H W C"]
     has_frames: bool = False
+    remark: str = ""
 
 
 class Columns(NamedTuple):
@@ -102,7 +105,7 @@ class Raw(NamedTuple):
     where: str
     groups: np.ndarray | None = None
     is_random: np.ndarray | None = None
-    masks: Sequence[Path | None] | None = None
+    masks: Sequence[tuple[Path, ...]] | None = None
 
 
 class Source(NamedTuple):
@@ -153,8 +156,12 @@ def ids_of(images: Images) -> list[str]:
     return list(images.ids) if isinstance(images, Pictures) else [*map(str, range(len(images)))]
 
 
+def words_of(name: str) -> list[str]:
+    """Return the words of a name such as training_set or TestImages, in lower case."""
+    return re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
 def split_called(name: str) -> str | None:
     """The split that a name such as Valid, training_set or TestImages stands for, if any."""
-    words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    meant = {_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS}
+    meant = {_SPLIT_WORDS[word] for word in words_of(name) if word in _SPLIT_WORDS}
     return meant.pop() if len(meant) == 1 else None

@@ -17,7 +17,7 @@ from PIL import ExifTags, Image, ImageCms, ImageMode, ImageOps, UnidentifiedImag
 from tqdm import tqdm
 
 from launch.data import dicom, extras, tiffs
-from launch.data.arrays import BANDS_SINCE, TAGS_SINCE, Bands, Images, Pictures
+from launch.data.arrays import BANDS_SINCE, TAGS_SINCE, VIEWER_SINCE, Bands, Images, Pictures
 from launch.runtime.console import UserError
 
 # Pillow only recognises these, or hands them to another program.
@@ -26,6 +26,8 @@ _HEIF_SUFFIXES = ".heic", ".heics", ".heif", ".heifs", ".hif"
 _QUARTER_TURNS = 5, 6, 7, 8  # EXIF's orientations that swap the sides.
 _PIXELS_AT_ONCE = 1 << 27
 _ROWS_AT_ONCE = 256
+_WHITE, _GREY = (255, 255, 255), (128, 128, 128)
+_NEARLY_WHITE = 224
 
 Result = TypeVar("Result")
 
@@ -42,6 +44,7 @@ class Header(NamedTuple):
     is_deep: bool
     is_truncated: bool = False
     has_frames: bool = False
+    remark: str = ""
 
 
 class _Damaged(UserError):
@@ -67,12 +70,17 @@ def is_image_name(name: str) -> bool:
     return name.lower().endswith(_suffixes())
 
 
+def may_be_dicom(path: Path) -> bool:
+    """Whether a file is not named as an image of another format."""
+    return path.suffix.lower() in dicom.SUFFIXES or not is_image_name(path.name)
+
+
 def is_image(path: Path) -> bool:
-    """By its name, or by its content if it has no suffix, as scanners' DICOM files often do."""
-    if not path.suffix[1:2].isalpha() and path.name != "DICOMDIR" and path.is_file():
-        with contextlib.suppress(OSError), path.open("rb") as file:
-            return dicom.is_dicom(file)
-    return is_image_name(path.name)
+    """By its name, or for DICOM by its content, since scanners name their files in many ways."""
+    if not may_be_dicom(path):
+        return True
+    is_dicom = is_image_name(path.name) or (path.name != "DICOMDIR" and dicom.has_prefix(path))
+    return is_dicom and not dicom.is_other_object(path)
 
 
 def needs_extra(name: str) -> bool:
@@ -89,7 +97,7 @@ def _opened(pictures: Pictures, row: int) -> Iterator[Any]:
             return
         with file:
             if dicom.is_dicom(file):
-                yield dicom.read(file, place)
+                yield dicom.read(file, place, decoder)
             elif decoder >= BANDS_SINCE and (bands := tiffs.read_bands(file, place, decoder)):
                 yield bands
             else:
@@ -124,7 +132,7 @@ def header(pictures: Pictures, row: int) -> Header:
         if isinstance(image, Bands):
             height, width, bands = image.pixels.shape
             is_deep = image.pixels.dtype != np.uint8
-            return Header((height, width), bands, is_deep, False, image.has_frames)
+            return Header((height, width), bands, is_deep, False, image.has_frames, image.remark)
         mode = ImageMode.getmode(image.mode)
         is_deep = np.dtype(mode.typestr).itemsize > 1
         # PNG's own getexif decodes the pixels, and a TIFF's size is upright already.
@@ -150,6 +158,28 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     return None
 
 
+def _background(image: Image.Image, decoder: int) -> tuple[int, int, int]:
+    """Return white, or grey for an RGBA image that would vanish on white. Black shows on both."""
+    rgba = np.asarray(image)
+    opacity, is_light = rgba[..., 3], rgba[..., :3].min(axis=2) >= _NEARLY_WHITE
+    is_mostly_light = opacity[is_light].sum() > opacity[~is_light].sum()
+    return _GREY if is_mostly_light and decoder >= VIEWER_SINCE else _WHITE
+
+
+def description(decoder: int) -> str:
+    """Say in prose how a decoder turns a transparent image, and a DICOM file, into 8-bit pixels."""
+    background = "white"
+    if decoder >= VIEWER_SINCE:
+        background = (
+            f"white, or on the grey {_GREY} if the pixels whose R, G and B are all at least "
+            f"{_NEARLY_WHITE} hold more than half of the sum of alpha"
+        )
+    return (
+        "Before it is resized, an image with transparency is converted to RGBA and put, with "
+        f"Pillow's Image.alpha_composite, on {background}. {dicom.description(decoder)}"
+    )
+
+
 def _shown(image: Any, side: int, decoder: int) -> tuple[np.ndarray, bool]:
     image.draft(None, (max(4 * side, 512),) * 2)
     ImageOps.exif_transpose(image, in_place=True)
@@ -160,12 +190,13 @@ def _shown(image: Any, side: int, decoder: int) -> tuple[np.ndarray, bool]:
     if profile and decoder >= TAGS_SINCE and (transform := _to_srgb(profile, image.mode)):
         image = transform.apply(image)
     if transparent := image.mode == "RGBA" and image.getextrema()[3][0] < 255:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+        background = Image.new("RGBA", image.size, _background(image, decoder))
+        image = Image.alpha_composite(background, image)
     return np.atleast_3d(image.convert("L" if mode.basemode == "L" else "RGB")), transparent
 
 
 def pixels(pictures: Pictures, row: int, side: int) -> tuple[Shaped[np.ndarray, "H W C"], bool]:
-    """An image upright, in grey, RGB or all its bands, and whether transparency was made white.
+    """An image upright, in grey, RGB or all its bands, and whether it had transparency.
 
     A JPEG far larger than `side` is decoded at a fraction of its size.
     """

@@ -23,7 +23,7 @@ class Entry(NamedTuple):
     split: str = "train"
     group: str = ""
     is_random: bool | None = None
-    mask: Path | None = None
+    masks: tuple[Path, ...] = ()
 
     @property
     def place(self) -> str:
@@ -31,7 +31,7 @@ class Entry(NamedTuple):
 
 
 def files_of(entries: Sequence[Entry]) -> set[Path]:
-    return {file for x in entries for file in (x.image, x.mask) if isinstance(file, Path)}
+    return {file for x in entries for file in (x.image, *x.masks) if isinstance(file, Path)}
 
 
 def images_of(entries: Sequence[Entry]) -> Images:
@@ -49,19 +49,26 @@ def images_of(entries: Sequence[Entry]) -> Images:
 
 
 def _without_repeats(entries: Sequence[Entry]) -> list[Entry]:
+    """A file may have a row for each of its masks."""
     kept: dict[Path | int, Entry] = {}
+    repeats = 0
     for count, entry in enumerate(entries):
-        first = kept.setdefault(entry.image if isinstance(entry.image, Path) else count, entry)
+        key = entry.image if isinstance(entry.image, Path) else count
+        first = kept.setdefault(key, entry)
         if (first.label, first.split) != (entry.label, entry.split):
             other = first.place.removeprefix(f"{entry.origin[0]}, ")
             raise UserError(f"{entry.place}: {other} gives this file another label or split.")
-    if repeats := len(entries) - len(kept):
+        if more := [mask for mask in entry.masks if mask not in first.masks]:
+            kept[key] = first._replace(masks=(*first.masks, *more))
+        elif first is not entry:
+            repeats += 1
+    if repeats:
         notice(f"Not using {repeats:,} row(s) that repeat an earlier one.")
     return list(kept.values())
 
 
 def as_source(
-    entries: Sequence[Entry], where: Path, names: list[str] | None, pool: Images | None = None
+    entries: Sequence[Entry], where: Path, names: list[str] | None, pool: Sequence[Entry] = ()
 ) -> Source:
     limits.check_count(len(entries), where)
     entries = _without_repeats(entries)
@@ -81,4 +88,4 @@ def as_source(
             None if set(is_random) == {None} else np.array([x is not False for x in is_random]),
             masks if any(masks) else None,
         )
-    return Source(splits, names, pool)
+    return Source(splits, names, images_of(pool) if pool else None)

@@ -5,18 +5,18 @@ import functools
 import os
 import re
 import urllib.parse
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from launch.data import decoding, extras, limits
+from launch.data import decoding, dicom, extras, limits, mask_files
 from launch.data.arrays import Pictures, split_called
-from launch.data.labels import tidy
+from launch.data.labels import names_pool, tidy
 from launch.runtime.console import notice
 
 _SYSTEM_FILES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r"}
 _ELSEWHERE = re.compile(r"/|\.\./|\w+:/")  # A path of another machine, or a URL.
 _UPLOAD_PREFIX = re.compile(r"(?<=/)[0-9a-f]{8}-(?=[^/]+$)")  # Label Studio adds one.
-_UNLABELLED = re.compile("no[ _-]?labels?|unlabell?ed([ _-]?(images|data))?", re.IGNORECASE)
+_LEVELS_ABOVE = "..", "../.."
 _NAMES_SHOWN = 20
 _NOT_READ = {
     r"\d{3}\.tar$": "a WebDataset shard. Unpack it, and sort the images into folders by their .cls",
@@ -81,7 +81,10 @@ class Tree:
 
     @functools.cached_property
     def images(self) -> list[Path]:
-        return [file for file in self.files if decoding.is_image(file)]
+        return [file for file in self.files if self.is_image(file)]
+
+    def is_image(self, file: Path) -> bool:
+        return decoding.is_image(file)
 
     @functools.cached_property
     def readable(self) -> list[Path]:
@@ -90,7 +93,19 @@ class Tree:
     @functools.cached_property
     def pool(self) -> set[Path]:
         """The images in folders that say that they have no label, as CVAT's no_label does."""
-        return {f for f in self.readable if any(map(_UNLABELLED.fullmatch, self.parts(f)[:-1]))}
+        folders = {file.parent for file in self.readable}
+        marked = {folder for folder in folders if any(map(names_pool, self.parts(folder)))}
+        return {file for file in self.examples if file.parent in marked}
+
+    @functools.cached_property
+    def masks(self) -> dict[Path, Path | None]:
+        """The readable images that are masks, each with its image if that is clear."""
+        return mask_files.find(self.root, self.readable)
+
+    @functools.cached_property
+    def examples(self) -> list[Path]:
+        """The readable images that are not masks."""
+        return [file for file in self.readable if file not in self.masks]
 
     def pictures(self, files: Sequence[Path]) -> Pictures:
         return Pictures.of_files([self.id(file) for file in files], files)
@@ -118,6 +133,22 @@ class Tree:
                     found[key].append(file)
         return found
 
+    @functools.cached_property
+    def _folders_with_images(self) -> set[Path]:
+        folders = {file.parent for file in self.images}
+        return {above for folder in folders for above in (folder, *folder.parents)}
+
+    def path_in(self, address: str) -> str:
+        """Undo a URL's escapes. On Windows, Label Studio writes its backslashes as %5C."""
+        return urllib.parse.unquote(address).replace("\\", "/")
+
+    def find_above(self, name: str, beside: Path) -> list[Path]:
+        """Find a file that a table in a folder without images names from a folder above."""
+        if beside in self._folders_with_images:
+            return []
+        paths = (os.path.normpath(beside / up / name) for up in _LEVELS_ABOVE)
+        return [Path(path) for path in filter(os.path.isfile, paths)][:1]
+
     def find(self, name: str, beside: Path, split: str | None) -> list[Path]:
         """The images that `name` may mean, in a table that lies in the folder `beside`."""
         name = name.replace("\\", "/")
@@ -125,10 +156,11 @@ class Tree:
             return [beside / name]
         spellings = [name.removeprefix("./"), name.removeprefix(f"{self.root.resolve().name}/")]
         if _ELSEWHERE.match(name):
-            path = urllib.parse.unquote(name).replace("?d=", "").partition("?")[0]
+            path = self.path_in(name).replace("?d=", "").partition("?")[0]
             for parts in path.split("/"), _UPLOAD_PREFIX.sub("", path).split("/"):
                 spellings += ["/".join(parts[start:]) for start in range(len(parts))]
         found = next(filter(None, (self._by_ending.get(_key(text)) for text in spellings)), [])
+        found = found or self.find_above(name, beside)
         # Splits often number their images alike.
         found = [file for file in found if file.is_relative_to(beside)] or found
         return [file for file in found if self.split_of(file) == (split or "train")] or found
@@ -162,13 +194,17 @@ def nothing_readable(tree: Tree) -> str:
     )
 
 
-def report_unused(files: Sequence[Path], why_images: str) -> None:
+def report_unused(files: Sequence[Path], why_images: str, masks: Container[Path] = ()) -> None:
     groups = collections.defaultdict(list)
     for file in files:
         if decoding.needs_extra(file.name):
             groups["in the HEIC format", f" {extras.how_to_install()}"].append(file)
+        elif file in masks:
+            groups["that are masks", ""].append(file)
         elif decoding.is_image(file):
             groups[why_images, ""].append(file)
+        elif decoding.is_image_name(file.name) or dicom.has_prefix(file):
+            groups["of DICOM that are no pictures, such as reports", ""].append(file)
         else:
             groups["of no known image type", ""].append(file)
     for (why, remedy), group in groups.items():

@@ -12,20 +12,7 @@ from launch.runtime.console import UserError, notice
 Layout = dict[Path, tuple[str, ...]]
 """The folders above each image that may be its split and its class."""
 
-_MASKS = re.compile(r"(\w+[ _-])?(masks?|segmentations?|annotations|labels)", re.IGNORECASE)
 _NO_CLASS = re.compile("images|imgs|unknown|unlabell?ed", re.IGNORECASE)
-
-
-def _without_masks(layout: Layout) -> Layout:
-    """Beside a folder called images, one called masks or annotations holds no examples."""
-
-    def parents(folders: tuple[str, ...], name: re.Pattern[str]) -> set[tuple[str, ...]]:
-        return {folders[:at] for at, folder in enumerate(folders) if name.fullmatch(folder)}
-
-    distinct, images = set(layout.values()), re.compile("images", re.IGNORECASE)
-    of_images = {parent for folders in distinct for parent in parents(folders, images)}
-    masks = {folders for folders in distinct if parents(folders, _MASKS) & of_images}
-    return {file: folders for file, folders in layout.items() if folders not in masks}
 
 
 def _unwrapped(layout: Layout, stays: Callable[[str, bool], object]) -> Layout:
@@ -37,10 +24,14 @@ def _unwrapped(layout: Layout, stays: Callable[[str, bool], object]) -> Layout:
     return layout
 
 
-def _layout(tree: Tree, images: Sequence[Path], keep_masks: bool) -> Layout:
+def folders_above(tree: Tree, images: Sequence[Path]) -> Layout:
+    """Return each image's folders, without one that unpacking an archive has doubled."""
     layout = {file: tree.parts(file)[:-1] for file in images}
-    layout = {file: f[1:] if len(f) > 2 and f[0] == f[1] else f for file, f in layout.items()}
-    layout = layout if keep_masks else _without_masks(layout)
+    return {file: f[1:] if len(f) > 2 and f[0] == f[1] else f for file, f in layout.items()}
+
+
+def _layout(tree: Tree, images: Sequence[Path]) -> Layout:
+    layout = folders_above(tree, images)
     layout = _unwrapped(layout, lambda top, is_last: is_last or split_called(top))
     nested = {folders for folders in layout.values() if folders}
     if all(len(f) > 1 and split_called(f[1]) and not split_called(f[0]) for f in nested):
@@ -68,20 +59,14 @@ def _split_folders(folder: Path, layout: Layout) -> dict[str, str]:
     return splits
 
 
-def read(tree: Tree, images: Sequence[Path], keep_masks: bool = False) -> list[Entry]:
-    layout = _layout(tree, images, keep_masks)
+def read(tree: Tree, images: Sequence[Path]) -> list[Entry]:
+    layout = _layout(tree, images)
     parts: dict[str, Layout] = {"train": layout}
     if split_of := _split_folders(tree.root, layout):
         parts = {"train": {}}
         for file, folders in layout.items():
             if folders and folders[0] in split_of:
                 parts.setdefault(split_of[folders[0]], {})[file] = folders[1:]
-    # MVTec AD has test/KIND/1.png, and ground_truth/KIND/1_mask.png.
-    masks = {
-        file.parents[2] / "test" / file.parent.name / file.stem.removesuffix("_mask"): file
-        for file in images
-        if tree.parts(file)[-3:-2] == ("ground_truth",)
-    }
     entries: list[Entry] = []
     known: set[str] = set()
 
@@ -93,8 +78,7 @@ def read(tree: Tree, images: Sequence[Path], keep_masks: bool = False) -> list[E
         classes = {file: f[0] for file, f in _unwrapped(part, is_class).items() if f}
         known.update(classes.values())
         for file, name in classes.items():
-            entry = Entry(file, tree.id(file), (tree.root, 0), as_text(name), split)
-            entries.append(entry._replace(mask=masks.get(file.with_suffix(""))))
+            entries.append(Entry(file, tree.id(file), (tree.root, 0), as_text(name), split))
     if not entries:
         raise UserError(f"{tree.root} has no class folders.")
     return entries

@@ -10,12 +10,20 @@ import numpy as np
 from jaxtyping import Int, Shaped
 
 from launch.data import limits
-from launch.data.arrays import Raw
+from launch.data.arrays import Raw, split_called, words_of
 from launch.runtime.command import suggestion
 from launch.runtime.console import UserError, notice
 
 _MISSING = re.compile(r"|-+|\?+|n/?a|nan|null|#n/a|#[\w/]+[!?]", re.IGNORECASE)
 _LIST = re.compile(r"""(\{.*)?\[(['"].*['"]|\d+), ?['"\d].*\]\}?""")
+_NO_LABEL = re.compile(r"\b(no|non|not|without|missing) ?label(s|l?ed)?\b")
+_UNLABELLED = re.compile(r"\bun ?(labell?ed|label|annotated)")
+_OF_A_POOL = re.compile(r"(image|img|photo|picture|file|sample|data|dataset|set|pool)s?|yet")
+_MOST_PLAIN_NUMBER = 10
+
+NORMAL_NAMES = "good", "normal", "ok"
+UNLABELLED = "unlabelled"
+"""What a table may give in place of a label."""
 
 
 class Classes(NamedTuple):
@@ -29,6 +37,25 @@ class Classes(NamedTuple):
 def tidy(name: str) -> str:
     """Normalise spaces and Unicode. macOS stores an accent apart from its letter."""
     return " ".join(unicodedata.normalize("NFC", name).split())
+
+
+def names_pool(folder: str) -> bool:
+    """Whether a folder's name says that its images have no label, as _unlabeled and no_label do.
+
+    A name such as bottle_without_label is a class, and labeled_and_unlabeled holds everything.
+    """
+    text = " ".join(words_of(folder))
+    if _UNLABELLED.search(text):
+        return "label" not in _UNLABELLED.sub("", text)
+    others = _NO_LABEL.sub("", text)
+    return others != text and all(
+        _OF_A_POOL.fullmatch(x) or split_called(x) for x in others.split()
+    )
+
+
+def means_unlabelled(label: str) -> bool:
+    """Whether a table's label is only the word unlabelled, in some spelling."""
+    return _UNLABELLED.fullmatch(" ".join(words_of(label))) is not None
 
 
 def as_text(array: np.ndarray) -> np.ndarray:
@@ -85,9 +112,11 @@ def _checked(raw: Raw) -> Shaped[np.ndarray, " N"]:
     labels = raw.labels
     if labels.dtype.kind not in "buifSU":
         raise UserError(f"{raw.where}: expected numbers or text as labels, given {labels.dtype}.")
-    if labels.ndim == 2 and labels.shape[1] == 1:
-        labels = labels[:, 0]
-    elif labels.ndim == 2 and labels.dtype.kind in "buif":
+    # PCam saves its labels as [N, 1, 1, 1], and MATLAB as [1, N].
+    labels = labels.squeeze()
+    if len(raw.images) == 1:
+        labels = labels[None]
+    if labels.ndim == 2 and labels.dtype.kind in "buif":
         one_hot = np.isin(labels, (0, 1)).all(axis=1) & (labels.sum(axis=1) == 1)
         if not one_hot.all():
             raise UserError(f"{raw.where}: the label of image {one_hot.argmin()} is not one-hot.")
@@ -131,6 +160,19 @@ def find_classes(raw: Raw, class_names: Sequence[str] | None) -> Classes:
         twice = next(name for name in names if names.count(name) > 1)
         raise UserError(f"{raw.where}: two classes are both called {twice!r}.")
     return Classes(labels, names, places)
+
+
+def look_like_amounts(classes: Classes) -> bool:
+    """Whether the classes' names seem to be amounts, such as ages, and not just their numbers.
+
+    Numbered classes count up from 0 or 1, and are of like sizes.
+    """
+    if len(classes.names) < 3 or not all(re.fullmatch(r"-?\d{1,18}", x) for x in classes.names):
+        return False
+    numbers, sizes = sorted(map(int, classes.names)), np.bincount(classes.of_image)
+    counts_up = numbers[0] in (0, 1) and numbers[-1] - numbers[0] == len(numbers) - 1
+    is_numbering = counts_up and sizes.max() <= 2 * sizes.min()
+    return max(map(abs, numbers)) > _MOST_PLAIN_NUMBER and not is_numbering
 
 
 def numbered_like(

@@ -7,15 +7,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from launch.data import decoding, entries, files, folders, limits, table_files
-from launch.data.arrays import GUESSED, Columns, Images, Source, split_called
+from launch.data.arrays import GUESSED, Columns, Images, Source, split_called, words_of
 from launch.data.entries import Entry
 from launch.data.files import Tree
+from launch.data.labels import NORMAL_NAMES
 from launch.data.tables import NoLabels, Table
 from launch.runtime.console import UserError, notice
 
 _NAMED_FOR_USE = re.compile("metadata|label|class|annotation|trainval", re.IGNORECASE)
 _NEVER_LABELS = re.compile("submission|predict|readme|licen[cs]e", re.IGNORECASE)
-_OF_TABLES = re.compile("meta(data)?|annotations?|labels|splits|lists|csvs?", re.IGNORECASE)
+_OF_TABLES = re.compile(
+    "meta(data)?|annotations?|labels|splits|(splits?[ _-]?)?(lists|csvs?)", re.IGNORECASE
+)
 _SHARD = re.compile(r"-\d+-of-\d+.*|\d+(?=\.parquet)|(?<=part)-\d{5}[^/]*$")
 _PART = re.compile(r"(.*[ _-])?(part|batch|chunk|shard|images)[ _-]?\d+", re.IGNORECASE)
 
@@ -37,6 +40,7 @@ class Tables:
         self.tree, self.known = tree, {entry.image: entry for entry in known}
         self.passed_over: dict[Path, str] = {}
         self.used: list[Table] = []
+        self.pool: list[Entry] = []
         shards = (file for file in tree.files if file.suffix.lower() == ".parquet")
         limits.check_saved(sum(file.stat().st_size for file in shards), tree.root)
         described = {file.stem for file in tree.images if not split_called(file.stem)}
@@ -106,7 +110,9 @@ class Tables:
                 self._require_labels(table, train)
             except NoLabels as error:
                 self.passed_over[table.path] = str(error)
-        return self.chosen([table for table in tables if table.path not in self.passed_over])
+        chosen = self.chosen([table for table in tables if table.path not in self.passed_over])
+        self.pool += [entry for table in chosen for entry in table.pool]
+        return chosen
 
     def _by_split(self) -> dict[str | None, list[Table]]:
         """Beside class folders, a table's name must say what it is for."""
@@ -150,7 +156,7 @@ class Tables:
             for table in self.chosen([x for x in lists if not self.tree.split_of(x.path)]):
                 rows = (row for row in table.unlabelled() if row.image in known)
                 found += [known[row.image]._replace(split=split, origin=row.origin) for row in rows]
-        listed, covered = entries.files_of(found), {entry.split for entry in found}
+        listed, covered = entries.files_of(found + self.pool), {entry.split for entry in found}
         rest = [x for file, x in known.items() if file not in listed and x.split not in covered]
         return found + (rest if not classes or classes & {x.label for x in rest} else [])
 
@@ -187,6 +193,19 @@ def _class_names(tables: Sequence[Table]) -> list[str] | None:
     return named[0].class_names if named else None
 
 
+def _with_masks(found: list[Entry], tree: Tree) -> list[Entry]:
+    """Give the images the masks that are named after them, unless a table gives the masks."""
+    if not tree.masks or any(entry.masks for entry in found):
+        return found
+    masks = collections.defaultdict(list)
+    for mask, image in tree.masks.items():
+        masks[image].append(mask)
+    return [
+        entry._replace(masks=tuple(masks[entry.image])) if isinstance(entry.image, Path) else entry
+        for entry in found
+    ]
+
+
 class Folder:
     """A folder of labelled images, whose class folders and tables are read together."""
 
@@ -194,18 +213,37 @@ class Folder:
 
     def __init__(self, tree: Tree, columns: Columns) -> None:
         self.tree, self.columns = tree, columns
-        self.images = [file for file in tree.readable if file not in tree.pool]
+        self.images = [file for file in tree.examples if file not in tree.pool]
 
     def in_class_folders(self) -> list[Entry]:
         return folders.read(self.tree, self.images)
 
-    def doubt(self, classes: set[str], tables: Tables) -> str:
+    def with_normal_tests(self, found: list[Entry]) -> list[Entry]:
+        """Make anomalib's normal_test the normal class's test split, and not an anomaly."""
+        normal = {x.label for x in found if str(x.label).lower() in NORMAL_NAMES}
+        if len(normal) != 1:
+            return found
+
+        def is_normal_test(name: str) -> bool:
+            rest = [word for word in words_of(name) if not split_called(word)]
+            return split_called(name) == "test" and len(rest) == 1 and rest[0] in NORMAL_NAMES
+
+        (label,) = normal
+        return [
+            x._replace(label=label, split="test") if is_normal_test(str(x.label)) else x
+            for x in found
+        ]
+
+    def doubt(self, classes: set[str], tables: Tables, needs_classes: bool) -> str:
         """Say why folders of these names are no classes, if that is so. No table gave labels."""
         if classes and tables.all and all(map(_PART.fullmatch, classes)):
             return (
                 f"The folders of {self.tree.root} are named like parts, and not like classes. "
                 "Set config.label_column, or rename them."
             )
+        unread = [path for path in tables.passed_over if _NAMED_FOR_USE.search(path.stem)]
+        if len(classes) == 1 and needs_classes and unread:
+            return f"{files.listing(unread)} may hold the labels, but cannot be used."
         return ""
 
     def read(self, needs_classes: bool) -> Source:
@@ -219,11 +257,13 @@ class Folder:
         tables = self.tables_type(tree, self.columns, known)
         found = _like_folders(tables.labelled(), in_folders)
         is_labelled = bool(tables.used)
-        if not is_labelled and (doubt := self.doubt(classes, tables)):
+        if not is_labelled and (doubt := self.doubt(classes, tables, needs_classes)):
             found, refusal = [], doubt
         elif not needs_classes and all(entry.split != "train" for entry in found):
             found += folders.as_normal(tree, self.images)
-        found = tables.with_groups(found)
+        elif not needs_classes:
+            found = self.with_normal_tests(found)
+        found = _with_masks(tables.with_groups(found), tree)
         used = {table.path for table in tables.used}
         if not found:
             raise UserError("\n".join([refusal, *tables.reasons(used), files.FORMS]))
@@ -235,15 +275,17 @@ class Folder:
                 raise UserError("\n".join([cause, *tables.reasons(used)]))
         if used:
             notice(f"Reading {files.listing(table.path for table in tables.used)}.")
-        used |= entries.files_of(found)
+        used |= entries.files_of(found + tables.pool)
         why = "that no table labels" if is_labelled else "outside the class folders"
-        files.report_unused([f for f in tree.files if f not in used and f not in tree.pool], why)
+        unused = [file for file in tree.files if file not in used and file not in tree.pool]
+        files.report_unused(unused, why, tree.masks)
         for reason in tables.reasons(used):
             notice(f"Not used: {reason}")
         if not is_labelled:
             folders.report_empty_classes(found, tree.readable)
-        pool = tree.pictures([f for f in tree.readable if f in tree.pool and f not in used])
-        return entries.as_source(found, tree.root, _class_names(tables.used), pool or None)
+        marked = [file for file in tree.examples if file in tree.pool and file not in used]
+        pool = tables.pool + [Entry(file, tree.id(file), (tree.root, 0)) for file in marked]
+        return entries.as_source(found, tree.root, _class_names(tables.used), pool)
 
 
 def groups_by_file(path: Path, columns: Columns) -> dict[Path, str]:
@@ -269,17 +311,17 @@ def read_table(table: Table) -> Source:
     others = [f for f in path.parent.glob(f"*{path.suffix}") if split_called(f.stem) and f != path]
     if table.split == "train" and others:
         notice(f"Not using {files.listing(sorted(others))}. Give the folder to use every split.")
-    listed = entries.files_of(found)
+    listed = entries.files_of(found + table.pool)
     beside = {file for folder in {file.parent for file in listed} for file in folder.glob("[!.]*")}
     files.report_unused(sorted(filter(decoding.is_image, beside - listed)), f"not in {path.name}")
-    return entries.as_source(found, path, _class_names([table]))
+    return entries.as_source(found, path, _class_names([table]), table.pool)
 
 
 def read_unlabelled_folder(tree: Tree) -> Images:
-    """Every image file, or else the images inside the test split's tables or the only ones."""
+    """The files but masks, or else the images in the test split's tables or the only ones."""
     if tree.readable:
-        files.report_unused(sorted({*tree.files} - {*tree.readable}), "")
-        return tree.pictures(tree.readable)
+        files.report_unused(sorted({*tree.files} - {*tree.examples}), "", tree.masks)
+        return tree.pictures(tree.examples)
     tables = Tables(tree, GUESSED)
     if not (inside := [table for table in tables.all if table.file_column is None]):
         raise UserError("\n".join([files.nothing_readable(tree), *tables.reasons(set())]))

@@ -9,11 +9,10 @@ from launch.data.examples import Dataset, Description, Examples
 from launch.runtime.console import UserError
 
 CLASSES = "normal", "anomalous"
-_USUAL_NAMES = "good", "normal", "ok"
 
 
 def _normal_class(names: tuple[str, ...], chosen: str, where: str) -> str:
-    usual = [name for name in names if name.lower() in _USUAL_NAMES or len(names) == 1]
+    usual = [name for name in names if name.lower() in labels.NORMAL_NAMES or len(names) == 1]
     if chosen in names or (not chosen and len(usual) == 1):
         return chosen or usual[0]
     raise UserError(
@@ -29,7 +28,7 @@ def load(config: PretrainedAnomalyConfig, source: Source, like: Description | No
     normal = _normal_class(found["train"].names, config.normal_class, where)
     # A flat training folder has no name that the other splits could share.
     named = {name for classes in found.values() for name in classes.names}
-    also = named & {*_USUAL_NAMES} if found["train"].names == ("normal",) else set()
+    also = named & {*labels.NORMAL_NAMES} if found["train"].names == ("normal",) else set()
     numbers = {
         split: np.isin(x.names, [normal, *also], invert=True).astype(np.int32)[x.of_image]
         for split, x in found.items()

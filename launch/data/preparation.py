@@ -204,8 +204,10 @@ class Survey:
                 f"{images.places[cut[0]]} holds 12-bit colour in 16 bits, of which Pillow reads "
                 "only the upper 8. Save such images as TIFFs, or as arrays in an .npz file."
             )
+        remarks = sorted({header.remark for header in self.headers} - {""})
         for flags, what in (
-            (transparent, "transparent pixels, which are made white"),
+            (transparent, "transparent pixels, which are given a plain background"),
+            *(([header.remark == x for header in self.headers], x) for x in remarks),
             ([header.has_frames for header in self.headers], "more frames than the one used"),
         ):
             if any(flags):

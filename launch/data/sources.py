@@ -9,7 +9,17 @@ import numpy as np
 
 from launch.configs.presets import SOURCES
 from launch.configs.shared import SHIPPED_SAMPLE
-from launch.data import array_files, decoding, dicom, entries, files, labels, layouts, tfds
+from launch.data import (
+    array_files,
+    decoding,
+    dicom,
+    entries,
+    files,
+    labels,
+    layouts,
+    patients,
+    tfds,
+)
 from launch.data.arrays import GUESSED, Columns, Images, Pictures, Raw, Source
 from launch.data.table_files import SUFFIXES
 from launch.runtime.console import UserError
@@ -40,6 +50,8 @@ def locate(source: str) -> Path | None:
 
 def _as_npz(path: Path) -> Path:
     """A file of no other known kind."""
+    if dicom.is_other_object(path):
+        raise UserError(f"{path} is a DICOM file that is no picture, such as a report.")
     cause = files.why_not_read(path)
     if cause or not (path.suffix.lower() == ".npz" or zipfile.is_zipfile(path)):
         raise UserError(f"{cause or f'{path} is in no format that is read here.'} {files.FORMS}")
@@ -82,7 +94,7 @@ def read(source: str, columns: Columns = GUESSED, needs_classes: bool = True) ->
         raise UserError(f"{path} has no labels. {files.FORMS}")
     else:
         found = array_files.read_npz(_as_npz(path))
-    return found if columns.group else dicom.with_patients(found)
+    return found if columns.group else patients.as_groups(found)
 
 
 def read_unlabelled(source: str, preferred: str = "test", columns: Columns = GUESSED) -> Images:
@@ -134,8 +146,8 @@ def groups_of(source: str, images: Pictures, columns: Columns) -> dict[str, str]
     if has_table and (found := layouts.groups_by_file(path, columns)):
         return {str(file): group for file, group in found.items()}
     whole = Source({"train": Raw(images, np.zeros(len(images)), source)}, None)
-    patients = None if columns.group else dicom.with_patients(whole).splits["train"].groups
-    return {} if patients is None else dict(zip(images.places, patients.tolist(), strict=True))
+    groups = None if columns.group else patients.as_groups(whole).splits["train"].groups
+    return {} if groups is None else dict(zip(images.places, groups.tolist(), strict=True))
 
 
 def summary(source: Source) -> str:
@@ -147,5 +159,14 @@ def summary(source: Source) -> str:
         counts = [f"{name} {size:,}" for name, size in zip(classes.names, sizes, strict=True)]
         more = f" and {len(counts) - 20:,} more classes" * (len(counts) > 20)
         groups = "" if raw.groups is None else f" in {len({*raw.groups} - {''}):,} groups"
-        lines.append(f"{split}: {len(raw.images):,} images{groups}: {', '.join(counts[:20])}{more}")
-    return "\n".join(lines + ([] if source.pool is None else [f"unlabelled: {len(source.pool):,}"]))
+        masks = f", {sum(map(bool, raw.masks)):,} with masks" if raw.masks else ""
+        total = f"{len(raw.images):,} images{groups}{masks}"
+        lines.append(f"{split}: {total}: {', '.join(counts[:20])}{more}")
+        if split == "train" and labels.look_like_amounts(classes):
+            lines.append(
+                f"These {len(counts):,} numbers are read as classes, which have no order: a near "
+                "miss counts as much as a far one. If they are amounts, join them into ranges."
+            )
+    if source.pool is not None:
+        lines.append(f"unlabelled: {len(source.pool):,}")
+    return "\n".join(lines)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from launch.data import extras, limits
 from launch.data.arrays import split_called
 from launch.data.decoding import is_image_name
+from launch.data.labels import UNLABELLED
 from launch.runtime.console import UserError, notice
 
 SUFFIXES = ".csv", ".tsv", ".txt", ".json", ".jsonl", ".parquet"
@@ -163,6 +164,42 @@ class TableFile:
                 return metadata_load(self.path.parent.parent / "README.md")
         return None
 
+    def records_in(self, content: Any) -> Any:
+        """Turn JSON that maps files to their labels into records. Other JSON is left as it is."""
+        if not isinstance(content, dict):
+            return content
+        labels = content.get("labels")
+        if isinstance(labels, list) and all(isinstance(x, list) and len(x) == 2 for x in labels):
+            labels = {str(file): label for file, label in labels}
+        if isinstance(labels, dict):  # As FiftyOne and StyleGAN write it.
+            classes = content.get("classes")
+            return [
+                {"file": file, "label": self._label(target, classes)}
+                for file, target in labels.items()
+            ]
+        if content and all(map(is_image_name, content)):
+            return [
+                {"file": file} | (facts if isinstance(facts, dict) else {"value": facts})
+                for file, facts in content.items()
+            ]
+        return content
+
+    def _label(self, target: Any, classes: Any) -> Any:
+        """Name a FiftyOne target: a number, a name, a record with one, a list of those, or null."""
+        if target is None or target == []:
+            return UNLABELLED
+        if isinstance(target, list):
+            return [self._label(each, classes) for each in target]
+        if isinstance(target, dict):
+            if "bounding_box" in target:
+                raise UserError(f"{self.path} labels boxes, and not whole images.")
+            return self._label(target.get("label"), classes)
+        if isinstance(target, int) and isinstance(classes, list) and classes:
+            if not 0 <= target < len(classes):
+                raise UserError(f"{self.path} has the label {target}, but {len(classes)} classes.")
+            return classes[target]
+        return target
+
     def _text(self) -> str:
         import chardet
 
@@ -212,6 +249,7 @@ class TableFile:
                 records = [json.loads(line) for line in re.split("[\r\n]", text) if line.strip()]
         except json.JSONDecodeError as error:
             raise UserError(f"{path} is not valid JSON: {error}.") from None
+        records = self.records_in(records)
         if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
             raise UserError(f'{path} is not a list of records, like {{"file": ..., "label": ...}}.')
         return _of_records([_flat_task(record) for record in records])

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from launch.data import labels, limits, pixel_tables
 from launch.data.arrays import Columns, split_called
-from launch.data.decoding import is_image, is_image_name
+from launch.data.decoding import is_image_name
 from launch.data.entries import Entry
 from launch.data.files import Tree
 from launch.data.table_files import Row, TableFile
@@ -19,7 +19,6 @@ _FILE = "(image|img|photo|picture)?(file)?(name|path|id)?s?"
 _LABEL = "(label|class|category|target|y|choice|finelabel)(name|id|s|es)?"
 _SPLIT = "split|set|subset|partition"
 _GROUP = "(patient|lesion|subject|group)(id|name|number|num|no|nr)?"
-_MASK = "mask(file|path)?"
 _SELECTIONS = {"random", "chosen"}
 
 
@@ -34,6 +33,7 @@ class Table:
     """
 
     file_type = TableFile
+    mask_heading = r"(mask|segmentation|groundtruth|gt)s?(file)?(name|path)?s?\d*"
 
     def __init__(self, path: Path, tree: Tree, split: str | None, columns: Columns) -> None:
         self.path, self.tree, self.split, self.columns = path, tree, split, columns
@@ -133,10 +133,11 @@ class Table:
         if (column := self.file_column) is None:
             return None
         rows = (row for row in self._content.top if row.line > self.header.line)
-        return next((f for row in rows for f in self._find(row.at(column)) if is_image(f)), None)
+        files = (file for row in rows for file in self._find(row.at(column)))
+        return next(filter(self.tree.is_image, files), None)
 
-    def _file(self, row: Row, column: int) -> Path:
-        if not (name := row.at(column)):
+    def _file(self, row: Row, name: str) -> Path:
+        if not name:
             raise self._error(row, "the file name is empty")
         if re.search("[\r\n]", name):
             raise self._error(row, "the file name runs over several lines")
@@ -154,7 +155,9 @@ class Table:
 
     def unlabelled(self) -> list[Entry]:
         if (at := self.file_column) is not None:
-            return [Entry(self._file(x, at), x.at(at), (self.path, x.line)) for x in self.rows]
+            return [
+                Entry(self._file(x, x.at(at)), x.at(at), (self.path, x.line)) for x in self.rows
+            ]
         encoded = self._content.encoded
         keys = [key for key in (self.columns.file, "image") if key in encoded][:1] or [*encoded]
         if len(keys) > 1:
@@ -205,9 +208,10 @@ class Table:
             return [at for at in self.header.matching(heading) if at in free]
 
         groups = [] if self.columns.group.lower() == "none" else headed(_GROUP)
+        masks = headed(self.mask_heading)
         return {
             "group": [at for at in groups if not _are_marks(self._cells(at))],
-            "mask": [at for at in headed(_MASK) if any(map(is_image_name, self._cells(at)))],
+            "mask": [at for at in masks if any(map(_lists_images, self._cells(at)))],
             "selection": [at for at in headed("selection") if _SELECTIONS & {*self._cells(at)}],
         }
 
@@ -272,6 +276,8 @@ class Table:
         if len(columns) == 1:
             if len(only := {label for (label,) in cells}) == 1 and only & {"", "-1", "?"}:
                 raise NoLabels(f"{self.path} has an empty or withheld label on every row.")
+            if all(map(self.is_pooled, only)):
+                raise NoLabels(f"{self.path} marks every row as unlabelled.")
             return [label for (label,) in cells]
         for row, marks in zip(self.rows, cells, strict=True):
             if marks.count("1") != 1 or not set(marks) <= {"0", "1"}:
@@ -283,9 +289,23 @@ class Table:
         """Whether a label that reads as a mixture of others is a class of its own."""
         return bool(self.columns.label or self.roles["selection"])
 
+    def is_pooled(self, label: str | int) -> bool:
+        """Whether a label only says that there is none. On the labelling page, any is a class."""
+        is_text = isinstance(label, str) and not self.roles["selection"]
+        return is_text and labels.means_unlabelled(str(label))
+
+    @functools.cached_property
+    def pool(self) -> list[Entry]:
+        """The rows that are marked as unlabelled."""
+        if not any(map(self.is_pooled, {*self.labels})):
+            return []
+        pairs = zip(self.unlabelled(), self.labels, strict=True)
+        return [entry for entry, label in pairs if self.is_pooled(label)]
+
     def labelled(self) -> list[Entry]:
         self.named("file")
         lines = {x: row.line for x, row in zip(self.labels[::-1], self.rows[::-1], strict=True)}
+        lines = {label: line for label, line in lines.items() if not self.is_pooled(label)}
         labels.check_written(lines, self.path, self.may_combine)
         if self.header.cells and not self.heads_its_labels and self.split in (None, "train"):
             notice(f"{self.path}: the labels are the column {min(self.label_headings)!r}.")
@@ -294,10 +314,10 @@ class Table:
             self.rows, self.unlabelled(), self.labels, self._groups(), strict=True
         ):
             # Hugging Face gives -1 for a label that is withheld.
-            if not numbered or label != "-1":
+            if label in lines and (not numbered or label != "-1"):
                 given = int(label) if numbered and label.isdecimal() else labels.tidy(label)
                 entries.append(self._described(entry._replace(label=given, group=group), row))
-        if withheld := len(self.rows) - len(entries):
+        if withheld := len(self.rows) - len(entries) - len(self.pool):
             notice(f"{self.path}: not using {withheld:,} images whose label is -1.")
         return entries
 
@@ -311,8 +331,19 @@ class Table:
             if cell.lower() not in (*_SELECTIONS, ""):
                 raise self._error(row, f"the selection {cell!r} is not random or chosen")
             is_random = cell.lower() != "chosen"
-        masks = (self._file(row, at) for at in self.roles["mask"] if is_image_name(row.at(at)))
-        return entry._replace(split=split, is_random=is_random, mask=next(masks, None))
+        return entry._replace(split=split, is_random=is_random, masks=self._masks(row))
+
+    def _masks(self, row: Row) -> tuple[Path, ...]:
+        """A cell may list several."""
+        names: list[str] = []
+        for cell in map(row.at, self.roles["mask"]):
+            listed = [name.strip(" '\"") for name in re.split("[;|,]", cell.strip("[]"))]
+            names += listed if all(map(is_image_name, listed)) else [cell]
+        return tuple(self._file(row, name) for name in names if is_image_name(name))
+
+
+def _lists_images(cell: str) -> bool:
+    return is_image_name(cell.rstrip("]'\""))
 
 
 def _are_marks(cells: list[str]) -> bool:

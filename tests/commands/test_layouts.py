@@ -363,12 +363,12 @@ def test_mvtec_and_its_masks(tmp_path, capsys):
     assert (train.labels.tolist(), train.masks) == (["good"] * 9, None)
     assert test.labels.tolist() == ["crack"] * 3 + ["good"] * 3
     masks = [tmp_path / f"ground_truth/crack/{n}_mask.png" for n in range(3)]
-    assert list(test.masks) == [*masks, None, None, None]
+    assert list(test.masks) == [*((mask,) for mask in masks), (), (), ()]
     assert capsys.readouterr().err == ""
     (tmp_path / "list.csv").write_text(
         f"image,kind,mask\ntest/good/0.png,good,\ntest/crack/1.png,crack,{masks[1]}\n"
     )
-    assert list(sources.read(str(tmp_path / "list.csv")).splits["train"].masks) == [None, masks[1]]
+    assert list(sources.read(str(tmp_path / "list.csv")).splits["train"].masks) == [(), (masks[1],)]
 
 
 @pytest.mark.parametrize("pattern", ["{n}.png", "images/{n}.png", "train/{n}.png"])
