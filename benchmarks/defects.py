@@ -54,7 +54,10 @@ def load(name: str, options: argparse.Namespace) -> Table:
     rows = np.concatenate([shuffled[labels == k][:MOST_OF_A_CLASS] for k in np.unique(labels)])
     examples, task = data.train.take(rows), Record.new(Choice(name, config), data.description).task
     is_bad = examples.labels != data.description.class_names.index(options.normal)
-    is_odd, masks = np.array(raw.groups, int)[rows] % 2 == 1, np.array(raw.masks, object)[rows]
+    is_odd, masks = (
+        np.array(raw.groups, int)[rows] % 2 == 1,
+        np.fromiter(raw.masks or (), object)[rows],
+    )
     return Table(examples, is_odd, is_bad, masks, config, encoder_of(config, task))
 
 

@@ -106,7 +106,7 @@ class Dataset(NamedTuple):
     test: Examples
     description: Description
     pool: Examples | None = None
-    masks: Mapping[str, Path] = {}
+    masks: Mapping[str, tuple[Path, ...]] = {}
 
     def column(self, name: str) -> np.ndarray:
         """That field of the training, validation and test images, in turn."""

@@ -5,14 +5,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
-from PIL import Image, ImageOps
+from jaxtyping import Float
+from PIL import Image
 
 from bda_jax import metrics
 from bda_jax.metrics import diagnostics
 from launch.data.examples import Dataset, Examples
+from launch.data.masks import read_mask
 from launch.inference.predictor import Predictor
-from launch.runtime.console import UserError, notice
+from launch.runtime.console import notice
 from launch.workdir.reference import Reference
 
 _MASK_SIDE = 256
@@ -59,23 +60,12 @@ def scored(predictor: Predictor, data: Dataset) -> Scored:
     return Scored(Examples.joined([test, data.train]), np.append(novelty, fit.held_out().variance))
 
 
-def read_mask(path: Path, shape: tuple[int, int]) -> Bool[np.ndarray, "H W"]:
-    """Whether each pixel of that shape touches the defect, which is the file's brighter half."""
-    try:
-        with Image.open(path) as image:
-            values = np.asarray(ImageOps.exif_transpose(image).convert("F"))
-    except OSError as error:
-        raise UserError(f"The mask {path} cannot be read: {error}") from None
-    marked = Image.fromarray((values > values.max() / 2).astype(np.float32))
-    return np.asarray(marked.resize(shape[::-1], Image.Resampling.BOX)) > 0
-
-
-def located(maps: Float[np.ndarray, "N h w"], masks: list[Path | None]) -> dict[str, Any]:
-    """The pixel AUROC, and how often the patch of a map's peak touches the mask. None is clean."""
+def located(maps: Float[np.ndarray, "N h w"], masks: list[tuple[Path, ...]]) -> dict[str, Any]:
+    """The pixel AUROC, and how often the patch of a map's peak touches an image's masks."""
     height, width = maps.shape[1:]
     zoom = max(_MASK_SIDE // max(height, width), 1)
     shape = zoom * height, zoom * width
-    marked = np.array([read_mask(x, shape) if x else np.zeros(shape, bool) for x in masks])
+    marked = np.array([read_mask(paths, shape) for paths in masks])
     fine = [Image.fromarray(x).resize(shape[::-1], Image.Resampling.BILINEAR) for x in maps]
     touched = marked.reshape(-1, height, zoom, width, zoom).any((2, 4)).reshape(len(maps), -1)
     hits = touched[np.arange(len(maps)), maps.reshape(len(maps), -1).argmax(axis=1)]
@@ -105,7 +95,7 @@ def result(predictor: Predictor, data: Dataset, scored: Scored) -> dict[str, Any
         "detected": flagged(is_bad),
         "false_alarms": flagged(~is_bad & has_normal),
     }
-    masks = np.array([data.masks.get(name) for name in examples.ids], object)
+    masks = np.fromiter((data.masks.get(name, ()) for name in examples.ids), object)
     if masks.astype(bool).any():
         rows = masks.astype(bool) | ~is_bad
         figures |= located(predictor.maps(examples.images[rows]), masks[rows].tolist())
