@@ -19,6 +19,7 @@ _NEVER_LABELS = re.compile("submission|predict|readme|licen[cs]e", re.IGNORECASE
 _OF_TABLES = re.compile(
     "meta(data)?|annotations?|labels|splits|(splits?[ _-]?)?(lists|csvs?)", re.IGNORECASE
 )
+_OF_IMAGES = re.compile("data(set)?|(file|photo|picture|upload|img|image)s?", re.IGNORECASE)
 _SHARD = re.compile(r"-\d+-of-\d+.*|\d+(?=\.parquet)|(?<=part)-\d{5}[^/]*$")
 _PART = re.compile(r"(.*[ _-])?(part|batch|chunk|shard|images)[ _-]?\d+", re.IGNORECASE)
 
@@ -241,7 +242,12 @@ class Folder:
                 f"The folders of {self.tree.root} are named like parts, and not like classes. "
                 "Set config.label_column, or rename them."
             )
-        unread = [path for path in tables.passed_over if _NAMED_FOR_USE.search(path.stem)]
+        is_container = all(map(_OF_IMAGES.fullmatch, classes))
+        unread = [
+            path
+            for path in tables.passed_over
+            if _NAMED_FOR_USE.search(path.stem) or (is_container and path.suffix != ".txt")
+        ]
         if len(classes) == 1 and needs_classes and unread:
             return f"{files.listing(unread)} may hold the labels, but cannot be used."
         return ""

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from launch.data import extras, limits
 from launch.data.arrays import split_called
 from launch.data.decoding import is_image_name
-from launch.data.labels import UNLABELLED
+from launch.data.labels import UNLABELLED, plain
 from launch.runtime.console import UserError, notice
 
 SUFFIXES = ".csv", ".tsv", ".txt", ".json", ".jsonl", ".parquet"
@@ -194,11 +194,13 @@ class TableFile:
             if "bounding_box" in target:
                 raise UserError(f"{self.path} labels boxes, and not whole images.")
             return self._label(target.get("label"), classes)
-        if isinstance(target, int) and isinstance(classes, list) and classes:
-            if not 0 <= target < len(classes):
-                raise UserError(f"{self.path} has the label {target}, but {len(classes)} classes.")
-            return classes[target]
-        return target
+        if not (isinstance(classes, list) and classes):
+            return target
+        if isinstance(target, str) and target in classes:
+            return target
+        if not (number := plain(str(target))).isdecimal() or int(number) >= len(classes):
+            raise UserError(f"{self.path} has the label {target!r}, which is none of its classes.")
+        return classes[int(number)]
 
     def _text(self) -> str:
         import chardet

@@ -45,6 +45,7 @@ def targets(form, suffix="", rows=range(18)):
 
 JSON = {
     "numbers": {"classes": NAMES, "labels": targets(int)},
+    "numbers as text": {"classes": NAMES, "labels": targets(lambda x: f"{x}.0")},
     "names": {"classes": None, "labels": targets(NAMES.__getitem__)},
     "records": {"classes": NAMES, "labels": targets(lambda x: {"label": x, "confidence": 0.9})},
     "lists": {"classes": NAMES, "labels": targets(lambda x: [x], ".jpg")},
@@ -81,7 +82,7 @@ def test_fiftyones_splits_and_images_without_labels(tmp_path):
     ("content", "cause"),
     [
         ({"images": [], "annotations": []}, "not a list of records"),
-        ({"classes": ["ant"], "labels": targets(int)}, "but 1 classes"),
+        ({"classes": ["ant"], "labels": targets(int)}, "none of its classes"),
         ({"labels": targets(lambda x: [{"label": x, "bounding_box": []}])}, "labels boxes"),
         ({"classes": NAMES, "labels": targets(lambda x: [0, 1])}, "several labels"),
     ],
@@ -99,6 +100,9 @@ def test_label_studio_on_windows(tmp_path, folder):
     )
     publish(tmp_path, [("all", "photos/IMG {row}.png"), ("all", "project-1.jsonl", "", task)])
     assert_holds(tmp_path, ["all"])
+    (tmp_path / "project-1.jsonl").write_text("{")
+    with pytest.raises(UserError, match=r"project-1\.jsonl is not valid JSON"):
+        sources.read(str(tmp_path))
 
 
 @pytest.mark.parametrize("table", ["split_csv/1cls.csv", "mine/a.csv", "folds/1/a.csv"])
