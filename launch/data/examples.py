@@ -83,8 +83,7 @@ class Examples:
         if raw.is_random is not None:
             examples = dataclasses.replace(examples, is_random=raw.is_random)
         if raw.masks is not None:
-            masks = column_of([(x,) if x else () for x in raw.masks])
-            examples = dataclasses.replace(examples, masks=masks)
+            examples = dataclasses.replace(examples, masks=column_of(raw.masks))
         return examples
 
     @classmethod

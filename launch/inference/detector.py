@@ -7,12 +7,13 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, UInt8
-from PIL import Image, ImageOps
+from PIL import Image
 
 from bda_jax import metrics
 from bda_jax.metrics import diagnostics
 from launch.data import normal
 from launch.data.examples import Dataset, Examples, Pixels
+from launch.data.masks import read_mask
 from launch.inference import scoring
 from launch.inference.trained import Evaluation, Request, Result, Trained
 from launch.models.base import Model
@@ -36,23 +37,12 @@ class Scored(NamedTuple):
     novelty: Float[np.ndarray, " N"]
 
 
-def read_mask(path: Path, shape: tuple[int, int]) -> Bool[np.ndarray, "H W"]:
-    """Whether each pixel of that shape touches the defect, which is the file's brighter half."""
-    try:
-        with Image.open(path) as image:
-            values = np.asarray(ImageOps.exif_transpose(image).convert("F"))
-    except OSError as error:
-        raise UserError(f"The mask {path} cannot be read: {error}") from None
-    marked = Image.fromarray((values > values.max() / 2).astype(np.float32))
-    return np.asarray(marked.resize(shape[::-1], Image.Resampling.BOX)) > 0
-
-
-def located(maps: Float[np.ndarray, "N h w"], masks: Sequence[Sequence[Path]]) -> dict[str, Any]:
-    """The pixel AUROC, and how often the patch of a map's peak touches the mask."""
+def located(maps: Float[np.ndarray, "N h w"], masks: Sequence[tuple[Path, ...]]) -> dict[str, Any]:
+    """The pixel AUROC, and how often the patch of a map's peak touches an image's masks."""
     height, width = maps.shape[1:]
     zoom = max(_MASK_SIDE // max(height, width), 1)
     shape = zoom * height, zoom * width
-    marked = np.array([read_mask(x[0], shape) if x else np.zeros(shape, bool) for x in masks])
+    marked = np.array([read_mask(paths, shape) for paths in masks])
     fine = [Image.fromarray(x).resize(shape[::-1], Image.Resampling.BILINEAR) for x in maps]
     touched = marked.reshape(-1, height, zoom, width, zoom).any((2, 4)).reshape(len(maps), -1)
     hits = touched[np.arange(len(maps)), maps.reshape(len(maps), -1).argmax(axis=1)]

@@ -23,6 +23,7 @@ def require_empty(folder: Path) -> None:
 def write(folder: Path, trained: Trained, source: Images, prepared: Pixels) -> None:
     """ID.png for each image, at its own size. One of over 8 bits is shown as it was prepared."""
     taken, maps = set(), trained.maps(prepared)
+    source = arrays.decoded_for(source, trained.record.data.form)
     for row, name in enumerate(arrays.ids_of(source)):
         is_file = isinstance(source, Pictures)
         pixels = decoding.pixels(source, row, 1 << 30)[0] if is_file else source[row]  # type: ignore[arg-type, index]

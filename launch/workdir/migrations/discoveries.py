@@ -11,7 +11,7 @@ import numpy as np
 
 from launch.configs import RunConfig
 from launch.data import further, grouping, splits
-from launch.data.arrays import Source
+from launch.data.arrays import Columns, Source
 from launch.data.examples import Dataset, Description, Examples
 from launch.data.splits import Divide, Group
 from launch.runtime.console import UserError
@@ -48,7 +48,7 @@ def _with_pool(
     with contextlib.suppress(UserError):
         pools: Iterable[Any] = [pool]
         if config.unlabelled and pool is None:
-            pools = readings.former_pools(config.unlabelled, config.file_column, version)
+            pools = readings.former_pools(config.unlabelled, Columns(config.file_column), version)
         for each in pools:
             found = further.with_pool(data, config, each, source.pool)
             if found.has_pool_of(recorded):
