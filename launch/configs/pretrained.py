@@ -25,6 +25,8 @@ from launch.configs.shared import RunConfig, Task, setting
 from launch.runtime import backbones
 from launch.runtime.console import UserError, notice
 
+_MUCH_SMALLER = 3
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Pretrained(RunConfig):
@@ -58,6 +60,14 @@ class _Pretrained(RunConfig):
             raise UserError(f"The JSON files of {self.backbone} are not the run's. Put those back.")
         found: Any = {f"backbone_{name}": getattr(pin, name) for name in pin._fields[1:]}
         return dataclasses.replace(self, backbone=pin.backbone, **found)
+
+    def check_shrinking(self, original_area: float, stored_area: int) -> None:
+        factor = (original_area / min(self.resolution**2, stored_area)) ** 0.5
+        if factor >= _MUCH_SMALLER:
+            notice(
+                f"The backbone sees the images {factor:.0f} times smaller, which can erase a small "
+                "mark. A higher config.resolution keeps more, at a cost linear in the pixels."
+            )
 
     def _pin(self) -> backbones.Pin:
         return backbones.pin(self.backbone, self.pinned().backbone_revision)

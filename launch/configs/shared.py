@@ -122,6 +122,9 @@ class RunConfig:
     def check_pool(self, num_train: int) -> None:
         """Refuse unlabelled images beside this many labelled ones, if they cannot be used."""
 
+    def check_shrinking(self, original_area: float, stored_area: int) -> None:
+        """Give a notice if the model sees the images much smaller than they are."""
+
     def used_values(self, task: Task) -> dict[str, Any]:
         """The settings that are fitted to the data or the run's length, as the run uses them."""
         return {}

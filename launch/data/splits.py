@@ -22,7 +22,6 @@ Divide = Callable[[Any, Source, ImageForm | None, Group], Dataset]
 """Makes a run's splits of a source, as `load` does."""
 
 _TEST_FRACTION = 0.2
-_MUCH_SMALLER = 3
 _MAX_VALIDATION_IMAGES = 2000
 
 
@@ -79,16 +78,6 @@ def _training_classes(source: Source, config: RunConfig) -> labels.Classes:
     return classes
 
 
-def _notice_shrinking(survey: Survey, shape: tuple[int, int, int], config: RunConfig) -> None:
-    if resolution := getattr(config, "resolution", 0):
-        area = np.median([height * width for height, width in survey.sizes.elements()])
-        if (factor := (area / min(resolution**2, shape[0] * shape[1])) ** 0.5) >= _MUCH_SMALLER:
-            notice(
-                f"The backbone sees the images {factor:.0f} times smaller, which can erase a small "
-                "mark. A higher config.resolution keeps more, at a cost linear in the pixels."
-            )
-
-
 def _in_own_form(source: Source, config: RunConfig) -> tuple[dict[str, Pixels], ImageForm]:
     """Prepare every split in the form that suits the training split. Cheap checks come first."""
     surveys = {name: Survey(raw.images, raw.where) for name, raw in source.splits.items()}
@@ -96,7 +85,8 @@ def _in_own_form(source: Source, config: RunConfig) -> tuple[dict[str, Pixels], 
     count = sum(len(raw.images) for raw in source.splits.values())
     longest = max(limits.LONGEST_SIDE, config.max_image_size)
     limits.check_prepared(count, shape, config.data, longest)
-    _notice_shrinking(surveys["train"], shape, config)
+    areas = [height * width for height, width in surveys["train"].sizes.elements()]
+    config.check_shrinking(float(np.median(areas)), shape[0] * shape[1])
     resizings = filter(None, (survey.resizing(shape) for survey in surveys.values()))
     if not config.image_size and (resizing := next(resizings, None)):
         notice(f"{resizing} config.image_size and config.max_image_size choose the size.")
