@@ -21,8 +21,6 @@ import filelock
 import numpy as np
 import pytest
 import requests
-import tensorflow_datasets as tfds
-from tensorflow_datasets.image_classification import mnist
 
 from launch import fetch
 from launch.data import further, sources, tfds_worker
@@ -30,6 +28,11 @@ from launch.data import tfds as fetching
 from launch.runtime.console import UserError
 from tests.commands import running
 from tests.commands.test_data import idx_bytes, load
+
+# `make test` does not install TensorFlow. .ci/run does, and runs these.
+pytestmark = pytest.mark.slow
+tfds = pytest.importorskip("tensorflow_datasets")
+mnist = pytest.importorskip("tensorflow_datasets.image_classification.mnist")
 
 COUNTS = {"train": 10, "test": 5}
 IN_A_PROCESS = fetching._run_worker
