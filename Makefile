@@ -14,7 +14,7 @@ install: $(addprefix .venv/installed-,$(subst $(comma), ,$(EXTRAS)))
 train: install
 	$(BIN)/python -m launch.train --config=$(CONFIG) $(ARGS)
 
-test: install .venv/installed-tfds .venv/installed-test
+test: .venv/installed-test
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
 
 lint: .venv/installed-lint
