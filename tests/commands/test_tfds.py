@@ -23,7 +23,7 @@ import pytest
 import requests
 
 from launch import fetch
-from launch.data import further, sources, tfds_worker
+from launch.data import further, sources
 from launch.data import tfds as fetching
 from launch.runtime.console import UserError
 from tests.commands import running
@@ -32,7 +32,8 @@ from tests.commands.test_data import idx_bytes, load
 # `make test` does not install TensorFlow. .ci/run does, and runs these.
 pytestmark = pytest.mark.slow
 tfds = pytest.importorskip("tensorflow_datasets")
-mnist = pytest.importorskip("tensorflow_datasets.image_classification.mnist")
+mnist = importlib.import_module("tensorflow_datasets.image_classification.mnist")
+tfds_worker = importlib.import_module("launch.data.tfds_worker")
 
 COUNTS = {"train": 10, "test": 5}
 IN_A_PROCESS = fetching._run_worker
