@@ -27,6 +27,7 @@ from launch.runtime.console import UserError
 from launch.runtime.storage import replacing
 from launch.workdir.folder import Workdir
 from launch.workdir.migrations import pickles
+from launch.workdir.own_data import Given
 from launch.workdir.record import Record
 
 __all__ = ["AnomalyDetector", "ImageClassifier", "UserError"]
@@ -75,12 +76,12 @@ class _Estimator(BaseEstimator):
         if self.workdir is None:
             chosen = run.choose(str(self.config), settings)
             self._require_kind(chosen.config)
-            data = run.load_data(chosen, None, source, pool)
+            data = run.load_data(chosen, None, Given(source, pool))
             self._predictor, _ = run.learn(Record.new(chosen, data.description), data)
         else:
             chosen, path = run.resolve(str(self.config), settings, str(self.workdir))
             self._require_kind(chosen.config)
-            self._predictor, _ = run.train(chosen, Workdir(path), source, pool)
+            self._predictor, _ = run.train(chosen, Workdir(path), Given(source, pool))
 
     def _write_own(self, folder: Workdir) -> None:
         """Write what the estimator knows and the model does not."""
@@ -161,7 +162,7 @@ class ImageClassifier(ClassifierMixin, _Estimator):
         The number -1 marks an unlabelled image, unless it is one of only two labels. `groups` has
         each image's patient or object, whose images are held out together.
         """
-        given = _given(X, y, groups)
+        given = _parted(X, y, groups)
         self._learn(given.source, given.pool)
         self.classes_ = given.classes
         if self.workdir is not None:
@@ -198,17 +199,17 @@ class ImageClassifier(ClassifierMixin, _Estimator):
     def audit(self, X: Any, y: Any, folds: int = DEFAULT_FOLDS, groups: Any = None) -> Audit:
         """What `launch.audit` writes, for the images, labels and groups that `fit` was given."""
         audit.require_folds(folds)
-        predictor, given = self._fitted, _given(X, y, groups)
+        predictor, given = self._fitted, _parted(X, y, groups)
         remedy = " An audit needs the images and labels of `fit`, in the same order."
-        data = predictor.own_data(remedy, given=(given.source, given.pool))
-        found = audit.audit(predictor.model, data, folds)
+        data = predictor.own_data(remedy, given=Given(given.source, given.pool))
+        found = audit.audit(predictor.model, data, folds, lambda: data.pool)
         of_name = dict(zip(predictor.class_names, self.classes_, strict=True))
 
-        def as_given(names: np.ndarray) -> np.ndarray:
+        def as_parted(names: np.ndarray) -> np.ndarray:
             return np.array([of_name[name] for name in names], self.classes_.dtype)
 
         places = given.places[found.id.astype(int)]
-        return Audit(places, as_given(found.label), as_given(found.suggested), found.suspicion)
+        return Audit(places, as_parted(found.label), as_parted(found.suggested), found.suspicion)
 
     def _write_own(self, folder: Workdir) -> None:
         _write_classes(folder, self.classes_)
@@ -233,7 +234,7 @@ class AnomalyDetector(OutlierMixin, _Estimator):
     @_as_a_library()
     def fit(self, X: Any, y: Any = None, groups: Any = None) -> Self:
         """Every image of `X` is taken as normal, and `y` is ignored."""
-        self._learn(_given(X, None, groups, is_normal=True).source, None)
+        self._learn(_parted(X, None, groups, is_normal=True).source, None)
         return self
 
     @_as_a_library()
@@ -263,7 +264,7 @@ def _is_missing(value: Any) -> bool:
     return value is None or str(value == value) != "True"  # pandas.NA is neither, even to itself.
 
 
-class _Given(NamedTuple):
+class _Parted(NamedTuple):
     """The labelled images, any unlabelled ones, and the former's places in `X`."""
 
     classes: np.ndarray
@@ -272,7 +273,7 @@ class _Given(NamedTuple):
     places: np.ndarray
 
 
-def _given(X: Any, y: Any, groups: Any, is_normal: bool = False) -> _Given:
+def _parted(X: Any, y: Any, groups: Any, is_normal: bool = False) -> _Parted:
     images = in_memory.gathered(X)
     y = np.full(len(images), "normal") if is_normal else y
     given = column_or_1d(np.asarray(y, object), warn=True)
@@ -302,7 +303,7 @@ def _given(X: Any, y: Any, groups: Any, is_normal: bool = False) -> _Given:
         groups = np.array(["" if _is_missing(x) else str(x) for x in groups])[places]
     raw = Raw(in_memory.taken(images, places), indices, "The training set", groups)  # type: ignore[arg-type]
     pool = in_memory.taken(images, np.flatnonzero(is_pool)) if is_pool.any() else None
-    return _Given(classes, Source({"train": raw}, tuple(map(str, classes))), pool, places)
+    return _Parted(classes, Source({"train": raw}, tuple(map(str, classes))), pool, places)
 
 
 def _write_classes(folder: Workdir, classes: np.ndarray) -> None:

@@ -24,7 +24,6 @@ from launch.label_page.models import Models
 from launch.runtime import command, console
 from launch.runtime.console import UserError
 from launch.workdir import folder
-from launch.workdir.folder import Workdir
 
 
 def _serve(models: Models, port: int) -> None:
@@ -66,8 +65,8 @@ def main(arguments: Sequence[str]) -> None:
         raise UserError(f"The page cannot start. {extras.how_to_install('label', 'Serving')}")
 
     with contextlib.ExitStack() as stack:
-        try:  # A lock of its own, since each fit takes the workdir's.
-            stack.enter_context(Workdir(workdir().labelling_file.parent).locked())
+        try:
+            stack.enter_context(workdir().locked_for_labelling())
         except UserError:
             raise UserError(f"Another launch.label is serving {workdir().path}.") from None
         settings = choice.overrides(values), classes.value, existing.value, max_error.value

@@ -46,7 +46,10 @@ def main(arguments: Sequence[str]) -> None:
     folder = flags.DEFINE_string("workdir", None, "By default runs/NAME-HASH.", values)
     trust = flags.DEFINE_bool("trust_code", False, "Run the config.py of someone else's.", values)
     overwrite = flags.DEFINE_bool(
-        "overwrite", False, "Fit again even if most of the last fit's images are gone.", values
+        "overwrite",
+        False,
+        "Replace a closed-form fit, even if most of its images are gone.",
+        values,
     )
     cluster.define_flags(values)
     try:

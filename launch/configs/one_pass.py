@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from bda_jax.heads import Fit
 from bda_jax.heads.fit import Inputs
@@ -37,6 +37,7 @@ class TrainingSet(NamedTuple):
     Attributes:
         inputs: Pixels in [-1, 1], or the backbone's tokens.
         total: Takes sums over the inputs on every device, and saves them as it goes.
+        targets: As in `Examples`, for a head that does not classify.
     """
 
     inputs: Inputs
@@ -44,6 +45,7 @@ class TrainingSet(NamedTuple):
     groups: Int[np.ndarray, " N"]
     pool: Inputs | None
     total: Total
+    targets: Float[np.ndarray, " N"] | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

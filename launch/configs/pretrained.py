@@ -146,8 +146,6 @@ class _Pooled(_Frozen):
 class PretrainedAnomalyConfig(_Frozen):
     """From normal images alone, a GP's variance at each patch finds and places what is unusual."""
 
-    needs_classes: ClassVar[bool] = False
-
     normal_class: str = setting(
         "", "The class without defects; by default the only one, or good, normal or ok."
     )

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import typing
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -59,8 +59,6 @@ class Task:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunConfig:
     """The base of `Config`, for gradient steps, and of `OnePassConfig`, for a closed-form fit."""
-
-    needs_classes: ClassVar[bool] = True
 
     data: str = setting(
         SHIPPED_SAMPLE,

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from jaxtyping import Bool, Int, Shaped, UInt8, UInt64
+from jaxtyping import Bool, Float, Int, Shaped, UInt8, UInt64
 
 from launch.data import arrays
 from launch.data.arrays import DECODER, ImageForm, Images, Raw, Split
@@ -40,6 +40,7 @@ class Examples:
         is_random: False for an image that a model chose to have labelled. Those are no fair sample.
         files: The image's file, or None.
         masks: The files that mark its defects.
+        targets: The number that a model of one class learns to predict, or else NaN.
     """
 
     images: Pixels
@@ -50,6 +51,7 @@ class Examples:
     is_random: Bool[np.ndarray, " N"]
     files: Shaped[np.ndarray, " N"]
     masks: Shaped[np.ndarray, " N"]
+    targets: Float[np.ndarray, " N"]
 
     @classmethod
     def of(cls, images: Pixels, labels: Int[np.ndarray, " N"] | None = None) -> Self:
@@ -64,6 +66,7 @@ class Examples:
             is_random=np.ones(len(rows), bool),
             files=column_of([None] * len(rows)),
             masks=column_of([()] * len(rows)),
+            targets=np.full(len(rows), np.nan),
         )
 
     def named_after(self, originals: Images, root: Path | None) -> Self:

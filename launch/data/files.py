@@ -17,6 +17,11 @@ _SYSTEM_FILES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir"
 _ELSEWHERE = re.compile(r"/|\.\./|\w+:/")  # A path of another machine, or a URL.
 _UPLOAD_PREFIX = re.compile(r"(?<=/)[0-9a-f]{8}-(?=[^/]+$)")  # Label Studio adds one.
 _LEVELS_ABOVE = "..", "../.."
+_WORKDIR_FILES = {
+    *("config.json", "config.py", "examples.csv", "metrics.jsonl", "result.json", "report.html"),
+    *("model.npz", "sums.npz", "classes.npy", "learned_ranges.json"),
+    *("checkpoints", "samples", "tensorboard", "labelling"),
+}
 _NAMES_SHOWN = 20
 _NOT_READ = {
     r"\d{3}\.tar$": "a WebDataset shard. Unpack it, and sort the images into folders by their .cls",
@@ -41,13 +46,24 @@ def is_hidden(name: str) -> bool:
     return name.startswith(".") or name.lower() in _SYSTEM_FILES
 
 
+def _of_a_run(folder: Path, names: set[str]) -> set[str]:
+    """Return those of a folder's entries that a run has written, if it is a workdir."""
+    if "config.json" not in names or not (folder / "config.json").is_file():
+        return set()
+    with (folder / "config.json").open("rb") as file:
+        if b'"format_version"' not in file.read(64):
+            return set()
+    return _WORKDIR_FILES | ({"labels.csv"} if "labelling" in names else set())
+
+
 def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     if (real := folder.resolve()) in above:
         return
     with os.scandir(folder) as listing:
         entries = sorted(listing, key=lambda entry: (tidy(entry.name), entry.name))
+    of_a_run = _of_a_run(folder, {entry.name for entry in entries})
     for entry in entries:
-        if is_hidden(entry.name):
+        if is_hidden(entry.name) or entry.name in of_a_run:
             continue
         if entry.is_dir():
             yield from _walk(folder / entry.name, (*above, real))
@@ -65,7 +81,7 @@ def _key(name: str) -> str:
 
 
 class Tree:
-    """A folder, listed when first needed: sorted, without hidden files, and following links."""
+    """A folder's files, sorted and listed on demand, without hidden ones and those of a run."""
 
     def __init__(self, root: Path) -> None:
         self.root = root

@@ -1,6 +1,7 @@
 """examples.csv: the images that a run read, from which it finds them again without a guess."""
 
 import collections
+import contextlib
 import csv
 import io
 import json
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float, Int
 
 from launch.configs import RunConfig
 from launch.data import arrays, limits, sources
@@ -31,6 +33,7 @@ class Row(NamedTuple):
 
     Attributes:
         id: A path relative to the source, or a row's number in it.
+        label: The name of its class, or its target.
         group: A number, so that no patient's name is stored.
         selection: "chosen" for an image that a model picked for labelling, or else "random".
         digest: Of the prepared pixels.
@@ -59,9 +62,10 @@ def _path_text(path: Path, root: Path | None) -> str:
 def _rows(part: Examples, split: str, names: Sequence[str], source: str) -> Iterator[Row]:
     root = sources.root_of(source) if any(part.files) else None
     for at, (name, file) in enumerate(zip(part.ids, part.files, strict=True)):
+        label = "" if split == POOL else names[part.labels[at]]
         yield Row(
             id=name,
-            label="" if split == POOL else names[part.labels[at]],
+            label=label if np.isnan(part.targets[at]) else repr(float(part.targets[at])),
             split=split,
             group=int(part.groups[at]),
             selection="random" if part.is_random[at] else "chosen",
@@ -146,6 +150,19 @@ def _candidates(rows: Manifest, source: str) -> Iterator[Images]:
             yield images
 
 
+def _labels_and_targets(
+    rows: Manifest, class_names: Sequence[str]
+) -> tuple[Int[np.ndarray, " N"], Float[np.ndarray, " N"]]:
+    """Read each label as a class, or else as a target of the first class, or else as -1."""
+    numbers = {name: number for number, name in enumerate(class_names)}
+    labels = np.array([numbers.get(row.label, -1) for row in rows], np.int32)
+    targets = np.full(len(rows), np.nan)
+    for at in np.flatnonzero(labels < 0):
+        with contextlib.suppress(ValueError):
+            targets[at], labels[at] = float(rows[at].label), 0
+    return labels, targets
+
+
 def load(rows: Manifest, source: str, form: ImageForm, class_names: Sequence[str]) -> Examples:
     """Find each row's image in the source: at its path, and else by its digest."""
     limits.check_prepared(len(rows), form.shape, source)
@@ -178,14 +195,15 @@ def load(rows: Manifest, source: str, form: ImageForm, class_names: Sequence[str
             ids[at], renamed = _path_text(file, root), renamed + 1
     if renamed:
         notice(f"{renamed:,} of the run's images were found under other names in {source}.")
-    numbers = {name: number for number, name in enumerate(class_names)}
+    labels, targets = _labels_and_targets(rows, class_names)
     return Examples(
         images=pixels,
-        labels=np.array([numbers.get(row.label, -1) for row in rows], np.int32),
+        labels=labels,
         ids=column_of(ids),
         digests=np.array([row.digest for row in rows], np.uint64),
         groups=np.array([row.group for row in rows], int),
         is_random=np.array([row.selection != "chosen" for row in rows], bool),
         files=column_of(files),
         masks=column_of([tuple(Path(root or "", x) for x in row.masks) for row in rows]),
+        targets=targets,
     )

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from launch.data import entries, labels, places, table_files
-from launch.data.arrays import Source
+from launch.data.arrays import GUESSED, Columns, Source
 from launch.data.entries import Entry
 from launch.data.files import Tree
 from launch.runtime.console import UserError, notice
@@ -31,13 +31,21 @@ class Row(NamedTuple):
     digest: str
 
 
-def folder_of(table: Path) -> Path | None:
-    """Return the images' folder, if `table` holds a labelling workdir's labels."""
+class Folders(NamedTuple):
+    """Where a table's images were when it was saved, and where they are taken to be now."""
+
+    former: Path
+    present: Path
+
+
+def folders_of(table: Path) -> Folders | None:
+    """Return the images' folders, if `table` holds a labelling workdir's labels."""
     if table.name != TABLE.name:
         return None
     try:
         saved = json.loads((table.parent / STATE).read_bytes())["folder"]
-        return Path(places.found(saved["absolute"], saved["relative"], table.parent))
+        present = places.found(saved["absolute"], saved["relative"], table.parent)
+        return Folders(Path(saved["absolute"]), Path(present))
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
@@ -47,18 +55,22 @@ def id_of(file: Path | str, folder: Path) -> str:
     return Path(os.path.relpath(folder / file, folder)).as_posix()
 
 
-def read(table: Path) -> list[Row]:
+def read(table: Path, columns: Columns = GUESSED) -> list[Row]:
     """Read the table, which a person may have edited and saved from a spreadsheet."""
     content = table_files.TableFile(table, is_file=bool).read()
     header = next((row for row in content.top if row.called("file") and row.called("label")), None)
     if header is None:
         raise UserError(f"{table} has no header with the columns file and label.")
+    for role, name in columns.named.items():
+        if not header.called(name):
+            raise UserError(f"config.{role}_column is {name!r}, but {table} has no such heading.")
+    places_of = {role: header.called(columns.named.get(role, role)) for role in Row._fields}
     rows: dict[str, Row] = {}
     lines: dict[str, int] = {}
     for written in content.rows():
         if written.line <= header.line or written.cells == header.cells:
             continue
-        cells = {name: "".join(map(written.at, header.called(name))) for name in Row._fields}
+        cells = {role: written.at(at[0]) if at else "" for role, at in places_of.items()}
         row, where = Row(**cells), f"{table}, line {written.line}"
         row = row._replace(
             label=labels.tidy(labels.plain(row.label)),
@@ -91,51 +103,72 @@ def digest_of(file: Path) -> str:
         return ""
 
 
-def located(
-    digests: Mapping[str, str], folder: Path, may_have_changed: bool = True
-) -> dict[str, str]:
-    """Return the present id of each image that is still in the folder, by its former id.
+def _located(digests: Mapping[str, str], folder: Path) -> tuple[dict[str, Path], dict[str, Path]]:
+    """Return the files that have the images' bytes, and then the other files at their paths."""
+    path_of = {name: Path(os.path.normpath(folder / name)) for name in digests}
+    now = {name: digest_of(path) for name, path in path_of.items()}
+    same = {name: path_of[name] for name in digests if now[name] and now[name] == digests[name]}
+    lost = {name: digest for name, digest in digests.items() if name not in same}
+    sizes, taken = (
+        {digest.partition("-")[0] for digest in lost.values() if digest},
+        {*same.values()},
+    )
+    free: dict[str, list[Path]] = {}
+    for file in Tree(folder).images if sizes and folder.is_dir() else ():
+        if file not in taken and file.is_file() and str(file.stat().st_size) in sizes:
+            free.setdefault(digest_of(file), []).append(file)
+    for name, digest in lost.items():
+        if free.get(digest):
+            same[name] = free[digest].pop(0)
+    taken = {*same.values()}
+    others = [name for name in lost if name not in same and now[name]]
+    return same, {name: path_of[name] for name in others if path_of[name] not in taken}
+
+
+def followed(digests: Mapping[str, str], folders: Folders) -> dict[str, str]:
+    """Return the present id of each image that can be found, by its former id.
 
     An image is the file at its path, unless its bytes are now elsewhere, as after a renumbering.
+    In another heap of images a path such as 001.jpg proves nothing, so there only bytes count,
+    and the other images are sought in the former folder.
 
     Args:
         digests: Each image's, or "" if it is not known.
-        may_have_changed: Whether other bytes at an image's path can still be that image.
     """
-    now = {name: digest_of(folder / name) for name in digests}
-    found = {name: name for name, digest in digests.items() if digest and now[name] == digest}
-    lost = {name: digest for name, digest in digests.items() if name not in found}
-    sizes = {digest.partition("-")[0] for digest in lost.values() if digest}
-    free: dict[str, list[str]] = {}
-    for file in Tree(folder).images if sizes and folder.is_dir() else ():
-        name = id_of(file, folder)
-        if name not in found and file.is_file() and str(file.stat().st_size) in sizes:
-            free.setdefault(digest_of(file), []).append(name)
-    for name, digest in lost.items():
-        if free.get(digest):
-            found[name] = free[digest].pop(0)
-    taken = set(found.values())
-    for name, digest in lost.items():
-        is_there = now[name] and name not in taken
-        if name not in found and is_there and (may_have_changed or not digest):
-            found[name] = name
-    return found
+    found, at_path = _located(digests, folders.present)
+    inside = {name for name in digests if not name.startswith("../")}
+    known = {name for name in inside if digests[name]}
+    is_same_heap = folders.present == folders.former or 2 * len(known & found.keys()) >= len(known)
+    if is_same_heap:
+        found |= at_path
+        if changed := [name for name in at_path if digests[name]]:
+            notice(
+                f"{len(changed):,} marked file(s) have changed, and keep their marks: "
+                f"{_naming(changed)}. Check that they still show the same images."
+            )
+    left = {x: digests[x] for x in digests if x not in found and not (is_same_heap and x in inside)}
+    for part in _located(left, folders.former):
+        found |= part
+    return {name: id_of(file, folders.present) for name, file in found.items()}
+
+
+def _naming(names: list[str]) -> str:
+    return ", ".join(names[:_MOST_NAMED]) + (" and others" if names[_MOST_NAMED:] else "")
 
 
 def announce_absent(names: list[str], folder: Path) -> None:
     if names:
-        more = " and others" if names[_MOST_NAMED:] else ""
         notice(
-            f"Warning: {len(names):,} labelled image(s) are not in {folder}: "
-            f"{', '.join(names[:_MOST_NAMED])}{more}. Their labels are kept, and count again if "
-            "they come back."
+            f"Warning: {len(names):,} labelled image(s) are not in {folder}: {_naming(names)}. "
+            "Their labels are kept, and count again if they come back."
         )
 
 
-def as_source(table: Path, folder: Path, has_groups: bool = True) -> Source:
-    """The labelled images that are still in their folder."""
-    rows = {id_of(row.file, folder): row for row in read(table)}
-    found = located({name: row.digest for name, row in rows.items()}, folder)
+def as_source(table: Path, folders: Folders, columns: Columns = GUESSED) -> Source:
+    """Return the labelled images that can still be found."""
+    folder, has_groups = folders.present, columns.group.lower() != "none"
+    rows = {id_of(row.file, folder): row for row in read(table, columns)}
+    found = followed({name: row.digest for name, row in rows.items()}, folders)
     if not found:
         raise UserError(
             f"No image of {table} is in {folder}. If they have moved, start launch.label once with "

@@ -72,7 +72,8 @@ def root_of(source: str) -> Path | None:
     """Return the folder from which a source's files are named, if it is a folder or a table."""
     path = locate(source)
     if path and is_table(path):
-        return page_labels.folder_of(path) or layouts.root_of_table(path)
+        folders = page_labels.folders_of(path)
+        return folders.present if folders else layouts.root_of_table(path)
     return path if path and is_folder(path) else None
 
 
@@ -81,8 +82,8 @@ def read(source: str, columns: Columns = GUESSED, needs_classes: bool = True) ->
     path = locate(source)
     if path and is_folder(path):
         found = layouts.Folder(files.Tree(path), columns).read(needs_classes)
-    elif path and (folder := page_labels.folder_of(path)):
-        return page_labels.as_source(path, folder, has_groups=columns.group.lower() != "none")
+    elif path and (folders := page_labels.folders_of(path)):
+        return page_labels.as_source(path, folders, columns)
     elif path and is_table(path):
         found = layouts.read_table(layouts.lone_table(path, columns))
     elif columns.named:
@@ -110,8 +111,8 @@ def read_unlabelled(source: str, preferred: str = "test", columns: Columns = GUE
         if not found:
             return layouts.read_unlabelled_folder(files.Tree(path))
         path = found[0]
-    if folder := page_labels.folder_of(path):
-        return page_labels.as_source(path, folder).splits["train"].images
+    if folders := page_labels.folders_of(path):
+        return page_labels.as_source(path, folders).splits["train"].images
     if path.suffix.lower() in SUFFIXES:
         return entries.images_of(layouts.lone_table(path, Columns(columns.file)).unlabelled())
     if array_files.is_idx_name(path.name):
@@ -132,8 +133,8 @@ def every_image(source: str) -> Iterator[Images]:
         yield from tfds.every_image(source)
     elif is_folder(path):
         yield from layouts.every_image_in_folder(files.Tree(path))
-    elif folder := page_labels.folder_of(path):
-        yield from layouts.every_image_in_folder(files.Tree(folder))
+    elif folders := page_labels.folders_of(path):
+        yield from layouts.every_image_in_folder(files.Tree(folders.present))
     elif is_table(path):
         yield from layouts.every_image_of_table(path)
     elif path.is_dir():

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
@@ -20,6 +20,14 @@ Group = Callable[..., list[Examples]]
 """Groups a source's splits, as `grouping.of_source` does."""
 Divide = Callable[[Any, Source, ImageForm | None, Group], Dataset]
 """Makes a run's splits of a source, as `load` does."""
+
+
+class Reading(NamedTuple):
+    """How a kind of model reads a source. Unless it `needs_classes`, a flat folder will do."""
+
+    divide: Divide
+    needs_classes: bool = True
+
 
 _TEST_FRACTION = 0.2
 _MAX_VALIDATION_IMAGES = 2000
@@ -173,12 +181,13 @@ def load(
 
 
 def fingerprint(parts: Sequence[Examples]) -> str:
-    """Hash the pixels and the labels of the training, validation and test images."""
+    """Hash the pixels, labels and any targets of the training, validation and test images."""
     digest = hashlib.sha256()
     for part in parts:
         for array in part.images, part.labels:
             digest.update(repr(array.shape).encode())
             digest.update(np.ascontiguousarray(array).reshape(-1).data)
+        digest.update(part.targets[~np.isnan(part.targets)].tobytes())
     return digest.hexdigest()
 
 

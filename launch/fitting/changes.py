@@ -21,8 +21,8 @@ def require_overlap(last: SavedFit, data: Dataset, workdir: Workdir) -> None:
     if len(before) == 0 or 2 * gone > len(before):
         raise UserError(
             f"{workdir.path} holds another run: {gone:,} of the {len(before):,} images of its last "
-            "fit are not in these data. Choose a new workdir, or give launch.train --overwrite to "
-            "replace the model."
+            "fit are not in these data. Choose a new workdir. To replace the model, remove the "
+            "workdir, or give launch.train --overwrite."
         )
 
 
@@ -55,5 +55,5 @@ def is_current(last: SavedFit, data: Dataset) -> bool:
     if is_same and groups is not None and np.array_equal(groups, data.column("groups")):
         return True
     changes = "; ".join(_changes(last, data))
-    notice(f"Fitting again: {changes or 'the groups or the order have changed'}.")
+    notice(f"Fitting again: {changes or 'the targets, the groups or the order have changed'}.")
     return False

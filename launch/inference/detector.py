@@ -11,7 +11,7 @@ from PIL import Image
 
 from bda_jax import metrics
 from bda_jax.metrics import diagnostics
-from launch.data import normal
+from launch.data import normal, splits
 from launch.data.examples import Dataset, Examples, Pixels
 from launch.data.masks import read_mask
 from launch.inference import scoring
@@ -57,7 +57,7 @@ class Detector(Trained):
 
     purpose = "knows only normal images"
     estimator_name = "AnomalyDetector"
-    divide = normal.load
+    reading = splits.Reading(normal.load, needs_classes=False)
 
     @classmethod
     def calibrated(cls, model: Model, data: Dataset) -> Self:
@@ -87,14 +87,6 @@ class Detector(Trained):
 
     def exported(self, images: UInt8[ArrayLike, "N H W C"]) -> dict[str, Array]:
         return {"novelty": scoring.traced(self.model, images, self.reference).novelty}
-
-    def rules(self) -> dict[str, Any]:
-        """The threshold of novelty, which every model has, is its only one."""
-        return {}
-
-    def check(self, request: Request) -> None:
-        if request.coverage or request.max_error:
-            raise self._refusal("--uncertainty" if request.coverage else "--max_error")
 
     def columns(self, images: Pixels, request: Request) -> dict[str, Any]:
         novelty = self.novelty(images)

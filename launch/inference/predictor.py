@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt8
+from jaxtyping import Array, ArrayLike, Bool, Int, UInt8
 
 from bda_jax.metrics import copies
 from bda_jax.metrics.uncertainty import label_set_limits
@@ -41,7 +41,7 @@ class Predictor(Trained):
 
     purpose = "classifies images"
     estimator_name = "ImageClassifier"
-    divide = splits.load
+    reading = splits.Reading(splits.load)
 
     examined: Examined
     """What its calibration saw of the training images, for the report. It is not saved."""
@@ -95,8 +95,8 @@ class Predictor(Trained):
         """What `launch.audit` writes. It reads the run's own data, from `data` if they moved."""
         audit.require_folds(folds)
         remedy = " An audit needs the images that trained: --data= says where they are now."
-        own = self.own_data(remedy, str(data or ""), with_pool=self.model.learns_again_to_audit)
-        return audit.audit(self.model, own, folds)
+        read = functools.partial(self.own_data, remedy, moved_to=str(data or ""))
+        return audit.audit(self.model, read(), folds, lambda: read(with_pool=True).pool)
 
     def exported(self, images: UInt8[ArrayLike, "N H W C"]) -> dict[str, Array]:
         log_probs, novelty = scoring.traced(self.model, images, self.saved_reference)
@@ -209,6 +209,3 @@ class Predictor(Trained):
 
     def _explained_labels(self, images: Pixels) -> Int[np.ndarray, " N"]:
         return self.judge(images).raw.argmax(axis=1)
-
-    def _map_floor(self, values: Float[np.ndarray, "h w"]) -> float:
-        return values.mean()

@@ -12,9 +12,9 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt8
 
 from launch.data import further, grouping, in_memory, manifest, preparation
-from launch.data.arrays import Columns, Source
+from launch.data.arrays import Columns
 from launch.data.examples import Dataset, Pixels
-from launch.data.splits import Divide
+from launch.data.splits import Reading
 from launch.inference import overlays, scoring
 from launch.inference.audit import DEFAULT_FOLDS, Audit
 from launch.inference.scoring import Judged
@@ -23,7 +23,7 @@ from launch.models.base import Explanation, Model
 from launch.runtime.console import UserError
 from launch.workdir.folder import Workdir
 from launch.workdir.migrations import labelling
-from launch.workdir.own_data import Begun, OwnData
+from launch.workdir.own_data import NOTHING, Begun, Given, OwnData
 from launch.workdir.record import Record
 from launch.workdir.reference import Reference
 
@@ -62,7 +62,7 @@ class Trained(abc.ABC):
     purpose: ClassVar[str]
     """Ends the sentence "This model ...", where it cannot do what is asked."""
     estimator_name: ClassVar[str]
-    divide: ClassVar[Divide]
+    reading: ClassVar[Reading]
 
     # What each kind of model has its own way of doing.
 
@@ -74,14 +74,6 @@ class Trained(abc.ABC):
     @abc.abstractmethod
     def exported(self, images: UInt8[ArrayLike, "N H W C"]) -> dict[str, Array]:
         """Compute an exported file's outputs, as a pure JAX function. A call gives the first."""
-
-    @abc.abstractmethod
-    def rules(self) -> dict[str, Any]:
-        """An exported file's thresholds and how to apply them, as JSON's types."""
-
-    @abc.abstractmethod
-    def check(self, request: Request) -> None:
-        """Refuse what `columns` cannot give, before any image is read."""
 
     @abc.abstractmethod
     def columns(self, images: Pixels, request: Request) -> dict[str, Any]:
@@ -100,11 +92,20 @@ class Trained(abc.ABC):
     def summary(result: Result) -> str:
         """The headline, for a person."""
 
-    @abc.abstractmethod
+    # What a kind may change, or add.
+
+    def rules(self) -> dict[str, Any]:
+        """An exported file's thresholds beside that of novelty, and how to apply them."""
+        return {}
+
+    def check(self, request: Request) -> None:
+        """Refuse what `columns` cannot give, before any image is read."""
+        if request.coverage or request.max_error:
+            raise self._refusal("--uncertainty" if request.coverage else "--max_error")
+
     def _map_floor(self, values: Float[np.ndarray, "h w"]) -> float:
         """The value above which a map is drawn."""
-
-    # What not every kind can do.
+        return values.mean()
 
     def _refusal(self, what: str) -> UserError:
         return UserError(f"{what} needs a classifier, and this model {self.purpose}.")
@@ -231,7 +232,7 @@ class Trained(abc.ABC):
         self,
         remedy: str = "",
         moved_to: str | None = None,
-        given: tuple[Source, Any] | None = None,
+        given: Given = NOTHING,
         with_pool: bool = False,
     ) -> Dataset:
         """Read the run's own data again, with the groups that it settled on.
@@ -239,24 +240,21 @@ class Trained(abc.ABC):
         Args:
             remedy: Ends the message if they cannot be read.
             moved_to: Where they are now.
-            given: The labelled and the unlabelled images of a run that was fitted in memory.
+            given: The images of a run that was fitted in memory.
         """
         record, workdir = self.record, self.workdir
         text = workdir.manifest() if workdir else None
         begun = Begun(record.data, record.first_format_version, text)
         if workdir:
-            with contextlib.suppress(OSError):  # The workdir may be someone else's.
-                labelling.upgrade(workdir)
-        source, pool = given or (None, None)
-        path = workdir.path if workdir else None
-        own = OwnData(record.choice.config, type(self).divide, path, begun, source, pool)
+            labelling.upgrade(workdir)
+        own = OwnData(record.choice.config, self.reading, begun, given)
         if moved_to:
             own = own.moved_to(moved_to)
 
         def completed(data: Dataset) -> Dataset:
             if (groups := self.saved_reference.groups) is not None:
                 data = data.with_parts(grouping.regrouped(data.parts, groups))
-            if workdir and not given and data.has_pool_of(record.data):
+            if workdir and not given.source and data.has_pool_of(record.data):
                 with contextlib.suppress(OSError):  # The workdir may be someone else's.
                     workdir.write_manifest(manifest.serialised(data, own.config))
             return data

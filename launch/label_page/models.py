@@ -25,6 +25,7 @@ from launch.label_page.store import Mark, Store
 from launch.runs import run
 from launch.runtime.console import UserError
 from launch.workdir.folder import Workdir
+from launch.workdir.own_data import Given
 
 _SUGGESTED = 36
 _PAUSE_SECONDS, _POLL_SECONDS = 4, 0.02
@@ -180,10 +181,9 @@ class Models:
         pool: Any = self.pool.images
         if like.pixel_range == BYTES:  # Prepared pixels of another range would be scaled twice.
             pool = dataclasses.replace(pool, open=self._pixels.__getitem__)
+        given = Given(pool=arrays.take(pool, rows), form=like.form)
         # The labels are a person's work, and the model is not, whatever has become of its images.
-        predictor, self.result = run.train(
-            chosen, self.workdir, pool=arrays.take(pool, rows), overwrite=True
-        )
+        predictor, self.result = run.train(chosen, self.workdir, given, overwrite=True)
         if not self._is_closing:
             self.verdict = self._judged(cast(Predictor, predictor), marks)
 

@@ -72,9 +72,11 @@ def opened(
         if not _is_writable(names[at]):
             pool.faults[row] = f"{files.as_text(names[at])} has a name that no table can hold."
 
-    labelling.upgrade(workdir, source)
+    labelling.upgrade_locked(workdir, source)
     store, marks = Store(workdir, folder), {}
-    groups = sources.groups_of(source, images, splits.columns_of(given.config))
+    store.group_column = given.config.group_column or store.group_column
+    named = splits.columns_of(given.config)._replace(group=store.group_column)
+    groups = sources.groups_of(source, images, named)
     by_name = {page_labels.id_of(file, folder): group for file, group in groups.items() if group}
     store.take_groups(by_name, replaces=bool(given.config.group_column))
     has_marks = bool(store.marks or store.absent)

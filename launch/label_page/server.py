@@ -1,6 +1,7 @@
 """The page's routes. All lie below a secret path, and an image is asked for by its row alone."""
 
 import io
+import re
 import secrets
 import threading
 import time
@@ -17,6 +18,7 @@ from launch.runtime.console import UserError
 from launch.workdir.grids import as_image
 
 _SIDES = {"tile": 256, "large": 900, "zoomed": 2400}
+_LOOPBACK = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?")
 _GUESS_SECONDS = 10
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
@@ -27,11 +29,12 @@ _HEADERS = {
 
 def make_app(models: Models, token: str) -> flask.Flask:
     app = flask.Flask(__name__, static_url_path=f"/{token}/static")
-    app.config["TRUSTED_HOSTS"] = ["localhost", "127.0.0.1", "[::1]"]
     page, store, writing = flask.Blueprint("page", __name__), models.store, threading.Lock()
 
     @app.before_request
     def guard() -> Any:
+        if not _LOOPBACK.fullmatch(request.host):  # Flask's TRUSTED_HOSTS cannot hold [::1].
+            flask.abort(400)
         origin = request.headers.get("Origin")
         is_ours = origin == f"http://{request.host}" or (not origin and request.method == "GET")
         given = request.path.split("/")[1]

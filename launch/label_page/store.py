@@ -40,6 +40,7 @@ class Store:
         marks: By id. It and `classes` are replaced whole, so any thread may read them.
         absent: The marks of images that are not in the folder now.
         groups: A number for each image that has a group, as text. No patient's name is stored.
+        group_column: The heading by which the source gives those, if the user has named one.
     """
 
     def __init__(self, workdir: Workdir, folder: Path) -> None:
@@ -49,13 +50,14 @@ class Store:
         self.groups: dict[str, str] = {}
         self.classes: tuple[str, ...] = ()
         self.history: list[Change] = []
+        self.group_column = ""
         self._digests: dict[str, str] = {}
-        former_folder = page_labels.folder_of(workdir.labels_file) or folder
-        self._read(former_folder)
-        self._follow(former_folder)
+        saved = page_labels.folders_of(workdir.labels_file)
+        self._read()
+        self._follow(page_labels.Folders(saved.former if saved else folder, folder))
         self.classes = self._with_used(self.classes, self.marks | self.absent)
 
-    def _read(self, folder: Path) -> None:
+    def _read(self) -> None:
         in_grids = set()
         if (path := self._workdir.labelling_file).exists():
             try:
@@ -63,6 +65,7 @@ class Store:
                 self.classes, self.groups = tuple(state["classes"]), dict(state["groups"])
                 self.history = [Change(dict(x), tuple(names)) for x, names in state["history"]]
                 self._digests, in_grids = dict(state["skipped"]), set(state["in_grids"])
+                self.group_column = state["group_column"]
             except (ValueError, KeyError, TypeError) as error:
                 raise UserError(
                     f"{path} is damaged: {error!r}. Remove it: the labels stay."
@@ -70,26 +73,17 @@ class Store:
         self.marks = dict.fromkeys(self._digests, Mark("", "chosen"))
         table = self._workdir.labels_file
         for row in page_labels.read(table) if table.exists() else ():
-            name = page_labels.id_of(row.file, folder)
+            name = page_labels.id_of(row.file, self._folder)
             is_from_grid = row.selection == "chosen" and name in in_grids
             self.marks[name] = Mark(row.label, "grid" if is_from_grid else row.selection)
             self._digests[name] = row.digest
             if row.group:
                 self.groups[name] = row.group
 
-    def _follow(self, former_folder: Path) -> None:
+    def _follow(self, folders: page_labels.Folders) -> None:
         """Give each marked image its present id, and set aside those that are gone."""
         folder, digests = self._folder, self._digests
-        found = page_labels.located(digests, folder, may_have_changed=False)
-        own = [name for name in digests if not name.startswith("../")]
-        is_same_heap = folder == former_folder or 2 * len(found.keys() & own) >= len(own)
-        if is_same_heap:
-            found = page_labels.located(digests, folder)
-        else:
-            # In another heap, a name such as 001.jpg proves nothing. Labels stay with their images.
-            left = {name: digests[name] for name in digests if name not in found}
-            for name, there in page_labels.located(left, former_folder).items():
-                found[name] = page_labels.id_of(former_folder / there, folder)
+        found = page_labels.followed(digests, folders)
         ids = dict(found)
         for name in digests.keys() - found.keys():
             # Another image may have taken its name.
@@ -110,8 +104,12 @@ class Store:
         self._digests |= {name: page_labels.digest_of(folder / name) for name in self.marks}
 
     def take_groups(self, given: Mapping[str, str], replaces: bool) -> None:
-        """Number the groups that the source gives. Unless it `replaces` them, earlier ones stay."""
-        kept = {} if replaces else self.groups
+        """Number the groups that the source gives. Unless it `replaces` them, earlier ones stay.
+
+        Only a marked image is followed through a renaming, so the source speaks for all others.
+        """
+        stay = {*self.marks, *self.absent} if given else set(self.groups)
+        kept = {} if replaces else {x: group for x, group in self.groups.items() if x in stay}
         # A new image joins the group that the others of its patient have.
         as_kept = {group: ("kept", kept[name]) for name, group in given.items() if name in kept}
         keys = {name: ("kept", group) for name, group in kept.items()}
@@ -158,6 +156,7 @@ class Store:
             "skipped": {name: self._digests[name] for name in marks if not marks[name].label},
             "in_grids": [name for name, mark in marks.items() if mark.how == "grid"],
             "groups": self.groups,
+            "group_column": self.group_column,
             "history": history,
         }
         write_json(self._workdir.labelling_file, state)

@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -103,9 +103,6 @@ class Model(abc.ABC):
 
     record: Record
 
-    learns_again_to_audit: ClassVar[bool]
-    """Whether `cross_validated` makes new runs, for which it needs the unlabelled images too."""
-
     # From a config to a model, and from a workdir.
 
     @staticmethod
@@ -181,8 +178,13 @@ class Model(abc.ABC):
         return np.zeros(0)
 
     @abc.abstractmethod
-    def cross_validated(self, data: Dataset, folds: int) -> Float[np.ndarray, "N K"]:
-        """Predict every training image without its group, by `folds` new runs if need be."""
+    def cross_validated(
+        self, data: Dataset, folds: int, load_pool: Callable[[], Examples | None]
+    ) -> Float[np.ndarray, "N K"]:
+        """Predict every training image without its group, by `folds` new runs if need be.
+
+        Only new runs need the unlabelled images, which `load_pool` reads.
+        """
 
     @abc.abstractmethod
     def scaling(self, outputs: Outputs | None, val: Examples) -> Reference:

@@ -18,6 +18,7 @@ from bda_jax.heads import Fit, HeldOut
 from bda_jax.heads.batches import padded_batches
 from bda_jax.heads.sparse import SparseFit
 from launch.configs.one_pass import TrainingSet
+from launch.data import manifest
 from launch.data.examples import Dataset, Examples, Pixels, digests_of
 from launch.features.encoders import PixelInputs
 from launch.fitting import changes, sums
@@ -45,14 +46,10 @@ def _outputs(fit: Fit, inputs: Any) -> Outputs:
 
 
 def _last_fit(workdir: Workdir | None, record: Record) -> SavedFit | None:
-    """The writer's, if it can be read."""
-    if not (workdir and devices.is_writer() and (begun := workdir.begun())):
-        return None
-    try:
+    """Read the writer's, if there is one. A damaged one raises a `UserError`."""
+    if workdir and devices.is_writer() and (begun := workdir.begun()):
         return workdir.read_fit(begun.record(record.choice))
-    except UserError as error:
-        notice(f"Fitting again. {error}")
-        return None
+    return None
 
 
 def _fitted(job: Job) -> Fitted:
@@ -61,6 +58,7 @@ def _fitted(job: Job) -> Fitted:
         inputs=job.encoder.inputs(train.images),
         labels=train.labels,
         groups=train.groups,
+        targets=train.targets,
         pool=None if pool is None else job.encoder.inputs(pool.images),
         total=functools.partial(sums.total, record, job.workdir),
     )
@@ -79,34 +77,41 @@ class ClosedForm(Model):
     record: Record
     fitted: Fitted
 
-    learns_again_to_audit = False
-
     @property
     def fit(self) -> Fit:
         return self.fitted.fit
 
     @staticmethod
     def load_data(own: OwnData) -> Dataset:
-        """A refit keeps the last fit's form, so that its cached tokens still serve."""
-        return own.discover(own.begun.data.form if own.begun else None)
+        """A refit is given the last fit's form, so that its cached tokens still serve."""
+        return own.discover(own.given.form)
 
     @staticmethod
     def admit(
         begun: Record, new: Record, data: Dataset, workdir: Workdir, overwrite: bool
     ) -> Record:
-        if not overwrite and (last := _last_fit(workdir, begun)):
+        try:
+            last = None if overwrite else _last_fit(workdir, begun)
+        except UserError:
+            last = None  # A damaged model is nothing to lose.
+        if last:
             changes.require_overlap(last, data, workdir)
         return new._replace(first_format_version=begun.first_format_version)
 
     @classmethod
     def learn(cls, job: Job) -> Self:
-        last = _last_fit(job.workdir, job.record)
+        try:
+            last = _last_fit(job.workdir, job.record)
+        except UserError as error:
+            notice(f"Fitting again. {error}")
+            last = None
         if last and changes.is_current(last, job.data) and not hosts.several():
             notice("The data are as they were, so the run's fit stands.")
             model = cls(job.record, last.fitted)
         else:
             if job.workdir and devices.is_writer() and not last:
                 job.workdir.write(job.record)
+                job.workdir.write_manifest(manifest.serialised(job.data, job.record.choice.config))
             del last  # It may be as large as the new one.
             model = cls(job.record, _fitted(job))
         model.encoder = job.encoder
@@ -152,7 +157,9 @@ class ClosedForm(Model):
     def held_out_novelty(self) -> Float[np.ndarray, " M"]:
         return np.asarray(self.fit.held_out().variance)
 
-    def cross_validated(self, data: Dataset, folds: int) -> Float[np.ndarray, "N K"]:
+    def cross_validated(
+        self, data: Dataset, folds: int, load_pool: Callable[[], Examples | None]
+    ) -> Float[np.ndarray, "N K"]:
         return self.held_out(data.train, every_image=True).log_probs
 
     def scaling(self, outputs: Outputs | None, val: Examples) -> Reference:

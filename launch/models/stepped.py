@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import jax
@@ -57,8 +57,6 @@ class Stepped(Model):
     record: Record
     saved: Snapshot
 
-    learns_again_to_audit = True
-
     @classmethod
     def of(cls, record: Record, last: Snapshot) -> Self:
         leaves = checkpoints.named_leaves(checkpoints.without_optimizers(last.state))
@@ -77,7 +75,7 @@ class Stepped(Model):
 
     @staticmethod
     def load_data(own: OwnData) -> Dataset:
-        data = own.resume() if own.begun else own.discover()
+        data = own.resume() if own.begun else own.discover(None)
         if own.config.unlabelled and data.pool is None:
             raise UserError(
                 f"Every image of config.unlabelled ({own.config.unlabelled}) is one of the run's "
@@ -158,7 +156,11 @@ class Stepped(Model):
         none = np.zeros((0, self.record.task.num_classes), np.float32)
         return HeldOut(np.arange(0), none, None)
 
-    def cross_validated(self, data: Dataset, folds: int) -> Float[np.ndarray, "N K"]:
+    def cross_validated(
+        self, data: Dataset, folds: int, load_pool: Callable[[], Examples | None]
+    ) -> Float[np.ndarray, "N K"]:
+        if self.record.data.num_unlabelled:
+            data = data._replace(pool=load_pool())
         train, num_classes = data.train, self.record.task.num_classes
         config = self.record.choice.config.for_cross_validation()
         chosen = self.record.choice._replace(config=config)

@@ -11,7 +11,6 @@ import jax
 from launch.configs import choice
 from launch.configs.choice import Choice
 from launch.data import manifest
-from launch.data.arrays import Source
 from launch.data.examples import Dataset, Description
 from launch.features import encoders, near_copies
 from launch.inference.trained import Result, Trained
@@ -23,7 +22,7 @@ from launch.runtime.storage import write_json
 from launch.workdir import folder, record
 from launch.workdir.folder import Workdir
 from launch.workdir.migrations import labelling
-from launch.workdir.own_data import Begun, OwnData
+from launch.workdir.own_data import NOTHING, Begun, Given, OwnData
 from launch.workdir.record import Record
 
 
@@ -69,13 +68,14 @@ def _begun(chosen: Choice, workdir: Workdir) -> Begun | None:
 
 
 def load_data(
-    chosen: Choice, workdir: Workdir | None, source: Source | None = None, pool: Any = None
+    chosen: Choice, workdir: Workdir | None, given: Given = NOTHING, overwrite: bool = False
 ) -> Dataset:
-    """Read a run's data. `source` and `pool` take the place of the config's own."""
+    """Read a run's data, in the form that its workdir has unless that is to be overwritten."""
     kind = kind_of(chosen.config)
-    path, begun = (workdir.path, _begun(chosen, workdir)) if workdir else (None, None)
-    own = OwnData(chosen.config, kind.trained.divide, path, begun, source, pool)
-    return kind.model.load_data(own)
+    begun = _begun(chosen, workdir) if workdir else None
+    if begun and not given.form and not overwrite:
+        given = given._replace(form=begun.data.form)
+    return kind.model.load_data(OwnData(chosen.config, kind.trained.reading, begun, given))
 
 
 def admitted(chosen: Choice, data: Dataset, workdir: Workdir, overwrite: bool = False) -> Record:
@@ -86,15 +86,6 @@ def admitted(chosen: Choice, data: Dataset, workdir: Workdir, overwrite: bool = 
     return kind_of(chosen.config).model.admit(begun, new, data, workdir, overwrite)
 
 
-def _list_images(run: Record, data: Dataset, workdir: Workdir) -> None:
-    """Write examples.csv before a run learns, unless it describes a model that is still there."""
-    begun = workdir.begun()
-    if begun is None:
-        workdir.write(run)
-    if begun is None or begun.data.fingerprint == data.description.fingerprint:
-        workdir.write_manifest(manifest.serialised(data, run.choice.config))
-
-
 def learn(
     run: Record, data: Dataset, workdir: Workdir | None = None, started: float | None = None
 ) -> tuple[Trained, Dataset]:
@@ -102,8 +93,6 @@ def learn(
     config, encoding_started = run.choice.config, time.perf_counter()
     kind, encoder = kind_of(config), encoders.encoder_of(config, run.task)
     data = near_copies.settled(data, config, encoder)
-    if workdir and devices.is_writer():
-        _list_images(run, data, workdir)
     job = Job(run, data, encoder, workdir, started or encoding_started, encoding_started)
     trained = kind.trained.calibrated(kind.model.learn(job), data)
     trained.workdir = workdir
@@ -127,8 +116,7 @@ def _save(trained: Trained, data: Dataset, workdir: Workdir, result: Result) -> 
 def train(
     chosen: Choice,
     workdir: Workdir,
-    source: Source | None = None,
-    pool: Any = None,
+    given: Given = NOTHING,
     overwrite: bool = False,
 ) -> tuple[Trained, Result]:
     """Bring the run in `workdir` to its end, and write its result and its report.
@@ -136,14 +124,13 @@ def train(
     Every process of a run calls it, and only the writer opens `workdir`.
 
     Args:
-        source: Takes the place of `config.data`, as `pool` does of `config.unlabelled`.
-        overwrite: Fit again even if most of the last fit's images are gone.
+        overwrite: Replace a closed-form fit, even if most of its images are gone.
     """
     started = time.perf_counter()
     # One of several processes cannot just end on a signal, even when it has nothing to save.
     signals = stops.deferred() if hosts.several() else contextlib.nullcontext()
     with signals, hosts.together(), contextlib.ExitStack() as stack:
-        data = load_data(chosen, workdir, source, pool)
+        data = load_data(chosen, workdir, given, overwrite)
         _require_same_run(chosen, data)
         notice(
             f"{len(data.train):,} training, {len(data.val):,} validation and "

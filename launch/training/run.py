@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bda_jax import TrainState, gp
+from launch.data import manifest
 from launch.data.arrays import Split
 from launch.data.examples import Dataset
 from launch.runtime import devices, hosts
@@ -107,6 +108,7 @@ def train(record: Record, data: Dataset, workdir: Workdir | None, started: float
         start = restored or _initial(model, data, workdir.trust_code)
         del restored
         _rewind(workdir, record, int(start.state.step))
+        workdir.write_manifest(manifest.serialised(data, config))
     elif devices.is_writer():
         start = _initial(model, data, trust_code=False)
     times = hosts.exchange([start.train_seconds, start.wall_seconds])[0]

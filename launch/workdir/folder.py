@@ -77,6 +77,10 @@ class Workdir:
                 remove_partials(path)
             yield
 
+    def locked_for_labelling(self) -> contextlib.AbstractContextManager[None]:
+        """Be the only writer of the labels. It is a lock apart, since each fit takes the other."""
+        return Workdir(self.labelling_file.parent).locked()
+
     def _has_progress(self) -> bool:
         saved = self.result_file, self.model_file, self.sums_file, self.labelling_file
         return bool(checkpoints.saved_steps(self.checkpoints)) or any(map(Path.exists, saved))

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -12,7 +11,7 @@ from launch.configs import RunConfig
 from launch.data import further, grouping, in_memory, listing, manifest, sources, splits
 from launch.data.arrays import SPLITS, ImageForm, Source
 from launch.data.examples import Dataset, Description
-from launch.data.splits import Divide
+from launch.data.splits import Reading
 from launch.runtime import console
 from launch.runtime.console import UserError, notice
 from launch.workdir.migrations import discoveries
@@ -28,23 +27,25 @@ class Begun(NamedTuple):
     manifest: str | None
 
 
+class Given(NamedTuple):
+    """What a program has at hand, in place of `config.data`, `config.unlabelled` and their form."""
+
+    source: Source | None = None
+    pool: Any = None
+    form: ImageForm | None = None
+
+
+NOTHING = Given()
+
+
 @dataclasses.dataclass(frozen=True)
 class OwnData:
-    """The ways to read a config's data.
-
-    Attributes:
-        divide: From a source to the splits of this kind of run.
-        workdir: Its files are no data, wherever it lies.
-        given: Takes the place of `config.data`.
-        pool: Takes the place of `config.unlabelled`.
-    """
+    """The ways to read a config's data."""
 
     config: RunConfig
-    divide: Divide
-    workdir: Path | None = None
+    reading: Reading
     begun: Begun | None = None
-    given: Source | None = None
-    pool: Any = None
+    given: Given = NOTHING
 
     def moved_to(self, source: str) -> Self:
         config = self.config
@@ -53,32 +54,32 @@ class OwnData:
         return dataclasses.replace(self, config=moved)
 
     def _listing(self) -> str:
-        if self.given or self.workdir is None:
-            return ""
-        return listing.digest([self.config.data, self.config.unlabelled], self.workdir)
+        return (
+            "" if self.given.source else listing.digest([self.config.data, self.config.unlabelled])
+        )
 
     def _listed(self, data: Dataset) -> Dataset:
         return data._replace(description=data.description._replace(listing=self._listing()))
 
-    def discover(self, form: ImageForm | None = None) -> Dataset:
+    def discover(self, form: ImageForm | None) -> Dataset:
         """Guess the source's layout, and split it. Without a `form`, the images choose theirs."""
         config = self.config
-        source = self.given or sources.read(
-            config.data, splits.columns_of(config), config.needs_classes
+        source = self.given.source or sources.read(
+            config.data, splits.columns_of(config), self.reading.needs_classes
         )
-        data = self.divide(config, source, form, grouping.of_source)
-        return self._listed(further.with_pool(data, config, self.pool, source.pool))
+        data = self.reading.divide(config, source, form, grouping.of_source)
+        return self._listed(further.with_pool(data, config, self.given.pool, source.pool))
 
     def _rediscover(self, begun: Begun) -> Dataset | None:
         """Find the data that the run had, if a release's way of guessing still gives them."""
         with console.muted():
             return discoveries.matching(
                 self.config,
-                self.divide,
+                self.reading,
                 begun.data,
                 begun.first_format_version,
-                self.given,
-                self.pool,
+                self.given.source,
+                self.given.pool,
             )
 
     def _load(self, described: Description, text: str, with_pool: bool) -> Dataset:
@@ -89,8 +90,6 @@ class OwnData:
         config, form, names = self.config, described.form, described.class_names
         labelled = [row for row in rows if row.split != manifest.POOL]
         whole = manifest.load(labelled, config.data, form, names)
-        if (whole.labels < 0).any():
-            raise UserError(_DAMAGED)
         parts = [whole.take(np.array([row.split == x for row in labelled], bool)) for x in SPLITS]
         if splits.fingerprint(parts) != described.fingerprint:
             raise UserError(_DAMAGED)
@@ -110,7 +109,7 @@ class OwnData:
         """
         begun = self.begun
         assert begun is not None
-        if begun.manifest and not self.given and begun.data.listing in ("", self._listing()):
+        if begun.manifest and not self.given.source and begun.data.listing in ("", self._listing()):
             return self._listed(self._load(begun.data, begun.manifest, with_pool=True))
         found = self._rediscover(begun)
         return self._listed(found) if found else self.discover(begun.data.form)
@@ -123,9 +122,9 @@ class OwnData:
         """
         begun, source = self.begun, self.config.data
         assert begun is not None
-        if source == in_memory.NAME and not self.given:
+        if source == in_memory.NAME and not self.given.source:
             raise UserError("It was fitted in memory: `ImageClassifier` takes its images again.")
-        if begun.manifest and not self.given:
+        if begun.manifest and not self.given.source:
             data = self._load(begun.data, begun.manifest, with_pool)
             with contextlib.suppress(UserError):  # A pool that is not needed may be gone.
                 if begun.data.listing not in ("", self._listing()):

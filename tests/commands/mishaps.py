@@ -27,7 +27,7 @@ def attempt(name, chosen, workdir, **changes):
     print("Mishap:", json.dumps([name, ending]), file=sys.stderr)
 
 
-def train_after_mishaps(chosen, workdir):
+def train_after_mishaps(chosen, workdir, overwrite):
     number = jax.process_index()
 
     def signal_the_second_process(steps):

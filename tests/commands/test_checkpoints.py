@@ -107,13 +107,13 @@ def test_saving_returns_before_the_write_and_lets_the_state_be_donated(tmp_path,
     monkeypatch.setattr(checkpoints, "_write", write_later)
     state = TrainState(np.int32(1), Learner(weights, {}, None))
     with checkpoints.Saver(tmp_path) as saver:
-        saver.save(Snapshot(state, 1.0, 2.0, 0.5))
+        saver.save(Snapshot(state, 1.0, 2.0))
         jax.jit(jnp.negative, donate_argnums=0)(weights).block_until_ready()
         assert weights.is_deleted() and names(tmp_path) == []
         donated.set()
     found = checkpoints.restore(tmp_path, state)
     np.testing.assert_array_equal(found.state.classifier.params, np.arange(1000))
-    assert found[1:] == (1.0, 2.0, 0.5)
+    assert found[1:] == (1.0, 2.0)
 
 
 @pytest.mark.parametrize(

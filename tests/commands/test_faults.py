@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 from jax.experimental.compilation_cache import compilation_cache as jax_cache
 
+from launch.data.examples import Dataset
+from launch.runs import run
 from launch.runtime import devices, storage
 from launch.runtime.console import UserError
 from launch.training import loop
@@ -56,9 +58,9 @@ def test_a_full_disk_leaves_a_replaced_file_as_it_was(tmp_path):
 def test_an_extension_removes_the_old_final_files_and_a_killed_one_its_traces(
     stripes, finished, copy, monkeypatch, capsys
 ):
-    def die(model, stepper, data, start, workdir):
+    def die(stepper, start, last_step, monitor):
         assert not any(path.exists() for path in copy.final_files)
-        logbook.append(workdir, 8, {})
+        logbook.append(copy, 8, {})
         for name in "samples/step_000009.png", ".result.json.0.partial":
             (copy.path / name).touch()
         raise InterruptedError
@@ -79,7 +81,7 @@ def test_an_extension_removes_the_old_final_files_and_a_killed_one_its_traces(
 def test_a_kill_before_the_config_file_is_copied_blocks_nothing(finished, tmp_path):
     began = Workdir(finished).read()
     shutil.copy(finished / "config.json", tmp_path)
-    assert Workdir(tmp_path).admit(began.choice, began.data) == began
+    assert Workdir(tmp_path).admit(began.choice) is None
 
 
 @pytest.mark.parametrize(
@@ -92,8 +94,9 @@ def test_a_kill_before_the_config_file_is_copied_blocks_nothing(finished, tmp_pa
 )
 def test_a_change_of_data_is_named(finished, change, message):
     began = Workdir(finished).read()
+    data = Dataset(None, None, None, began.data._replace(**change))
     with pytest.raises(UserError, match=message):
-        Workdir(finished).admit(began.choice, began.data._replace(**change))
+        run.admitted(began.choice, data, Workdir(finished))
 
 
 @pytest.mark.parametrize(("number", "steps"), [(signal.SIGINT, 9), (signal.SIGTERM, 7)])

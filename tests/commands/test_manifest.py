@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from launch import evaluate, export, predict, predictor, sample, train
+from launch.data import sources
 from launch.runtime.console import UserError
 from launch.workdir import trees
 from tests import tiny
@@ -198,3 +199,10 @@ def test_stored_classes_keep_their_tags():
     tags = list(trees.tags().values())
     assert len(tags) == len(set(tags))
     assert set(Path(__file__).with_name("tags.txt").read_text().split()) <= set(tags)
+
+
+def test_a_workdir_among_its_data_is_no_data(project):
+    before = sources.read(str(project / "photos")).splits["train"]
+    shutil.move(project / "run", project / "photos")
+    after = sources.read(str(project / "photos")).splits["train"]
+    assert (after.images.ids, after.groups) == (before.images.ids, None)

@@ -20,6 +20,7 @@ from launch.data.table_writing import write_table
 from launch.inference.columns import prediction_columns
 from launch.runs import run as runs
 from launch.runtime.console import UserError
+from launch.training import run as training
 from launch.training.compiled import Compiled
 from launch.workdir.checkpoints import Snapshot
 from launch.workdir.folder import Workdir
@@ -63,11 +64,11 @@ def made_up_run(folder, names, channels=1, **settings):
 def conclude(model, record, data, workdir):
     """The end of a run, after its last step."""
     workdir.checkpoints.joinpath("7").mkdir(parents=True, exist_ok=True)
-    trained = record, model, Snapshot(STATE, 1.0)
+    trained = training.Finished(record, model, Snapshot(STATE, 1.0))
     with (
         mock.patch.object(runs, "load_data", return_value=data),
-        mock.patch.object(runs.training, "train", return_value=trained),
-        mock.patch.object(Workdir, "admit", return_value=record),
+        mock.patch.object(training, "train", return_value=trained),
+        mock.patch.object(runs, "admitted", return_value=record),
     ):
         return runs.train(record.choice, workdir)[1]
 
@@ -119,7 +120,7 @@ def test_many_classes_of_odd_channels_without_validation_images(tmp_path, capsys
 
 def test_the_result_outlives_a_report_that_fails(tmp_path):
     model, *_, workdir = run = made_up_run(tmp_path, ["a", "b"], calibrate=False)
-    model.sampler = lambda: 1 / 0
+    model.sampler = lambda seed: 1 / 0
     with pytest.raises(ZeroDivisionError):
         conclude(*run)
     assert workdir.result(7)["val_error"] == 0

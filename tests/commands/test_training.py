@@ -66,7 +66,7 @@ def test_a_run_learns_and_writes_the_contracts_files(gmcem_run):
     assert (result["step"], result["num_examples"], result["error"]) == (30, 21, 0)
     saved = json.loads((gmcem_run / "config.json").read_text())
     assert saved["class_names"] == ["top", "middle", "bottom"]
-    assert (saved["format_version"], saved["devices"]["count"]) == (3, 1)
+    assert (saved["format_version"], saved["devices"]["count"]) == (4, 1)
     assert saved["versions"]["jax"] == jax.__version__
 
     lines = running.logged(gmcem_run)

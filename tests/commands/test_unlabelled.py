@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from launch import configs, estimator
-from launch.data import feed, further, splits
+from launch.configs.choice import Choice
+from launch.data import feed
 from launch.data.arrays import Split
+from launch.runs import run
 from launch.runtime.console import UserError
 from tests import tiny
 from tests.commands import running
@@ -17,7 +19,7 @@ SETTINGS = {"train_size": 12, "confidence_threshold": 0.15}
 
 def pooled(name, stripes, source):
     config = configs.named(name, data=str(stripes), unlabelled=str(source), train_size=12)
-    return further.with_pool(splits.load(config), config)
+    return run.load_data(Choice(name, config), None)
 
 
 def test_a_source_lends_the_training_images_that_the_run_does_not_have(stripes):
@@ -62,8 +64,8 @@ def test_a_run_resumes_with_its_own_pool_only_and_opens_without_it(stripes, tmp_
 
 def test_minus_one_is_a_class_only_beside_one_other():
     images = np.arange(4).reshape(4, 1, 1)
-    assert estimator._source(images, [-1, 1, 1, -1], None)[2] is None
-    classes, _, pool, places = estimator._source(images, ["a", "-1", "b", -1.0], None)
+    assert estimator._parted(images, [-1, 1, 1, -1], None)[2] is None
+    classes, _, pool, places = estimator._parted(images, ["a", "-1", "b", -1.0], None)
     assert (places.tolist(), classes.tolist(), pool.ravel().tolist()) == (
         [0, 2],
         ["a", "b"],

@@ -38,9 +38,11 @@ def test_a_released_run_reads_its_folder_as_the_release_did(tmp_path):
 
     like = Workdir(write.SAVED / "gp").read().data
     like = like._replace(**FORM, class_names=("a", "b"), fingerprint=FINGERPRINT)
-    old = discoveries.matching(chosen.config, splits.load, like, 1, None, None)
+    old = discoveries.matching(chosen.config, splits.Reading(splits.load), like, 1, None, None)
     listed = manifest.serialised(old, chosen.config).decode()
-    again = OwnData(chosen.config, splits.load, begun=Begun(like, 1, listed)).resume()
+    again = OwnData(
+        chosen.config, splits.Reading(splits.load), begun=Begun(like, 1, listed)
+    ).resume()
     assert again.train.ids.tolist() == old.train.ids.tolist()
     _, predicted = further.unlabelled(str(folder / old.train.ids[0]), like)
     np.testing.assert_array_equal(predicted, old.train.images[:1])

@@ -16,7 +16,7 @@ from tests.format_2 import write
 
 
 def test_the_workdir_alone_resumes_with_the_saved_settings(monkeypatch):
-    def stop(chosen, workdir):
+    def stop(chosen, workdir, overwrite):
         raise SystemExit(chosen.config)
 
     monkeypatch.setattr(run, "train", stop)

@@ -10,6 +10,7 @@ from PIL import Image
 
 from launch import audit, predictor, train
 from launch.data import sources
+from launch.data.arrays import Columns
 from launch.label_page.store import Mark
 from tests.format_2.write import write_backbone
 from tests.format_3 import write_more
@@ -183,3 +184,46 @@ def test_format_3s_labelling_workdir_predicts_as_it_did(home, tmp_path):
     expected = np.load(write_more.SAVED / "expected.npz")["labelled"]
     np.testing.assert_allclose(model(images), expected, atol=1e-3)
     assert set(model.audit().id) == {*labels_of(MARKS)}
+
+
+def test_a_workdir_in_another_project_labels_none_of_its_namesakes(project, tmp_path):
+    other = shutil.copytree(project, tmp_path / "other")
+    for file in (other / "photos").rglob("*.png"):
+        Image.open(file).transpose(Image.Transpose.FLIP_TOP_BOTTOM).save(file)
+    assert page_of(other).get("state").json["left"] == 18
+
+
+def test_patients_follow_their_table_through_a_renumbering(project):
+    page_of(project)
+    table = project / "photos" / "patients.csv"
+    table.write_text(table.read_text().replace("green 07.png,Patient-7", "green 07.png,Patient-0"))
+    groups = page_of(project).store.groups
+    assert groups["green 07.png"] == groups["red 00.png"] != groups["day 2/green 16.png"]
+
+
+def test_images_that_a_table_lists_elsewhere_keep_their_labels_when_it_moves(home, tmp_path):
+    photos = shutil.copytree(write_more.SAVED / "photos", tmp_path / "server")
+    (project := tmp_path / "project").mkdir()
+    (project / "list.csv").write_text("\n".join(["file", *map(str, photos.glob("*.png"))]))
+    page = Page(project / "list.csv", project / "run", settings_of(home), COLOURS)
+    page.mark([str(photos / "red 00.png")], label="red")
+    moved = Path(shutil.move(project, tmp_path / "deeper" / "project"))
+    marks = Page(moved / "list.csv", moved / "run", {}).store.marks
+    assert marks == {"../../server/red 00.png": Mark("red", "chosen")}
+
+
+def test_labels_come_back_with_their_heap(project, tmp_path):
+    (tmp_path / "other").mkdir()
+    Image.new("RGB", (20, 12), "red").save(tmp_path / "other" / "red 00.png")
+    Page(tmp_path / "other", project / "labelled", {}).mark(["red 00.png"], label="green")
+    marks = page_of(project).store.marks
+    assert marks == MARKS | {"../../other/red 00.png": Mark("green", "chosen")}
+
+
+def test_a_named_column_of_the_pages_table_is_used(project):
+    page_of(project)
+    table = project / "labelled" / "labels.csv"
+    lines = table.read_text().splitlines()
+    table.write_text("\n".join([f"{lines[0]},second", *(f"{x},k{len(x) % 2}" for x in lines[1:])]))
+    found = sources.read(str(table), Columns(label="second", group="none")).splits["train"]
+    assert set(found.labels) == {"k0", "k1"} and found.groups is None

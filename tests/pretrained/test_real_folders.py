@@ -96,7 +96,7 @@ def test_a_missing_group_is_no_group_and_an_audit_remembers_the_others(settings,
     images, labels, groups = objects(12), np.arange(12) % 2, [*"aabbcc", None, None, *[np.nan] * 4]
     model, seen = ImageClassifier(settings=settings).fit(images, labels, groups), []
     real = audit.audit
-    monkeypatch.setattr(audit, "audit", lambda *given: seen.append(given[3]) or real(*given))
+    monkeypatch.setattr(audit, "audit", lambda *given: seen.append(given[1]) or real(*given))
     model.audit(images, labels)
     assert sorted(np.bincount(seen[0].train.groups)) == [1] * 6 + [2] * 3
 

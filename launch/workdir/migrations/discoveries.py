@@ -13,7 +13,7 @@ from launch.configs import RunConfig
 from launch.data import further, grouping, splits
 from launch.data.arrays import Columns, Source
 from launch.data.examples import Dataset, Description, Examples
-from launch.data.splits import Divide, Group
+from launch.data.splits import Group, Reading
 from launch.runtime.console import UserError
 from launch.workdir.migrations import readings
 from launch.workdir.migrations.copies import former_pixel_copies
@@ -58,7 +58,7 @@ def _with_pool(
 
 def matching(
     config: RunConfig,
-    divide: Divide,
+    reading: Reading,
     recorded: Description,
     first_format_version: int,
     given: Source | None,
@@ -69,11 +69,11 @@ def matching(
     `given` and `pool` take the place of the config's sources.
     """
     columns, version = splits.columns_of(config), first_format_version
-    former = readings.former_sources(config.data, columns, config.needs_classes, version)
+    former = readings.former_sources(config.data, columns, reading.needs_classes, version)
     for source in [given] if given else former:
         for group in _groupings(version):
             try:
-                data = divide(config, source, recorded.form, group)
+                data = reading.divide(config, source, recorded.form, group)
             except UserError:
                 continue
             if data.description.fingerprint != recorded.fingerprint:

@@ -1,6 +1,7 @@
 """Format 3's labelling workdirs, which named each image by its absolute path and kept no digest."""
 
 import collections
+import contextlib
 import itertools
 import json
 import os
@@ -57,18 +58,30 @@ def _of_renamed(rows: list[Row], folder: Path, workdir: Workdir) -> dict[str, st
     return found
 
 
-def upgrade(workdir: Workdir, source: str = "") -> None:
-    """Rewrite such a workdir's labels in today's form. Any other workdir is left alone.
-
-    `source` is where the images are now, if the caller knows.
-    """
+def _former_state(workdir: Workdir) -> dict[str, Any] | None:
     try:
         state = json.loads(workdir.labelling_file.read_bytes())
-        former_source = record.read(workdir.config_file)["config"]["unlabelled"]
-    except (OSError, ValueError, KeyError, TypeError, UserError):
+    except (OSError, ValueError):
+        return None
+    return state if isinstance(state, dict) and "folder" not in state else None
+
+
+def upgrade(workdir: Workdir) -> None:
+    """Rewrite such a workdir's labels in today's form. Any other workdir is left alone.
+
+    So is one that cannot be written, or whose page is running: its labels.csv is a plain table.
+    """
+    if _former_state(workdir):
+        with contextlib.suppress(OSError, UserError), workdir.locked_for_labelling():
+            upgrade_locked(workdir)
+
+
+def upgrade_locked(workdir: Workdir, source: str = "") -> None:
+    """`upgrade`, for the holder of the page's lock. `source` is where the images are now."""
+    state = _former_state(workdir)
+    if state is None or not workdir.config_file.exists():
         return
-    if not isinstance(state, dict) or "folder" in state:
-        return
+    former_source = record.read(workdir.config_file)["config"]["unlabelled"]
     former_folder = _folder_of(former_source)
     beside = _folder_of(record.parse(workdir.config_file).settings["unlabelled"])
     folder = _folder_of(source) if source else beside
@@ -79,11 +92,8 @@ def upgrade(workdir: Workdir, source: str = "") -> None:
         return page_labels.id_of(workdir.path.resolve() / path, former_folder)
 
     def digest_of(name: str) -> str:
-        return (
-            page_labels.digest_of(beside / name)
-            or page_labels.digest_of(former_folder / name)
-            or page_labels.digest_of(folder / name)
-        )
+        found = (page_labels.digest_of(each / name) for each in (former_folder, beside, folder))
+        return next(filter(None, found), "")
 
     rows = page_labels.read(workdir.labels_file) if workdir.labels_file.exists() else []
     rows = [row._replace(file=id_of(row.file)) for row in rows]
@@ -95,9 +105,10 @@ def upgrade(workdir: Workdir, source: str = "") -> None:
         groups = {id_of(path): group for path, group in state["groups"].items()}
         upgraded: dict[str, Any] = {
             "folder": {
-                "absolute": str(beside),
+                "absolute": str(former_folder),
                 "relative": places.relative(str(beside), workdir.path),
             },
+            "group_column": "",
             "classes": state["classes"],
             "skipped": {name: digest_of(name) for name in map(id_of, state["skipped"])},
             "in_grids": [*map(id_of, state["in_grids"])],
