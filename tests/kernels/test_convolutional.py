@@ -18,6 +18,7 @@ from tests.kernels.support import (
     run,
     uniform,
 )
+from tests.marks import slow
 
 
 def everything(kernel, z, x, y):
@@ -158,7 +159,7 @@ def test_the_tile_size_changes_no_result(float64):
     assert_close(value_and_gradient(170), value_and_gradient(None))
 
 
-@pytest.mark.parametrize("base", ["rbf", "own", "active", "periodic"])
+@pytest.mark.parametrize("base", ["rbf", slow("own"), slow("active"), slow("periodic")])
 def test_first_and_second_derivatives_match_finite_differences(float64, base):
     own = 0.5 * Polynomial(jnp.asarray(0.7)) * kernels.Matern52() + kernels.Matern32(1, np.ones(6))
     active = kernels.RBF(active_dims=[4, 1])
@@ -193,7 +194,7 @@ def test_reverse_over_reverse_equals_forward_over_reverse(float64):
     assert_close(*run(lambda p: (jax.jacrev(gradient)(p), jax.jacfwd(gradient)(p)), point))
 
 
-@pytest.mark.parametrize("kind", [kernels.Matern12, kernels.Matern32])
+@pytest.mark.parametrize("kind", [kernels.Matern12, slow(kernels.Matern32)])
 def test_coincident_patches_and_locations_have_finite_gradients(kind):
     x = np.zeros((2, 4, 5, 1), np.float32)
     x[0, 1, 2] = 1

@@ -1,5 +1,7 @@
 """In float32, a small lengthscale magnifies the rounding in expanded squared distances."""
 
+import os
+
 import jax
 import numpy as np
 import pytest
@@ -9,6 +11,12 @@ from tests.kernels.support import QUICK_COMPILE, assert_close, run, uniform
 
 # Sparse images, so that many patches are equal and the others far apart.
 IMAGES = np.float32(np.ceil(8 * uniform(0, 2, 7, 7, 1)) / 8.5 * (uniform(1, 2, 7, 7, 1) < 0.12))
+
+# Equal patches are exactly 0 apart only if XLA does not fuse their scaling into the subtraction.
+# The code generator that conftest.py chooses does so, and the default one does when it optimises.
+UNFUSED = dict(QUICK_COMPILE)
+if "xla_cpu_use_fusion_emitters" in os.environ["XLA_FLAGS"]:
+    UNFUSED["xla_cpu_use_fusion_emitters"] = True
 
 
 @pytest.mark.parametrize(
@@ -39,9 +47,7 @@ def test_only_equal_patches_covary_and_only_the_variance_has_a_gradient(base):
         values["per_patch"] = kernels.PatchResponse(base, 3).kuf(z, x)
         return sum(value.mean() for value in values.values()), values
 
-    differentiate = jax.jit(
-        jax.grad(total, (0, 1, 2), has_aux=True), compiler_options=QUICK_COMPILE
-    )
+    differentiate = jax.jit(jax.grad(total, (0, 1, 2), has_aux=True), compiler_options=UNFUSED)
     for length in (1e-3, 1e-6, 1e-30):
         gradients, values = differentiate(base(length), kernels.InducingPatches(patches[0]), IMAGES)
         assert_close(values, expected, 1e-6)

@@ -10,9 +10,20 @@ import pytest
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from bda_jax import Batch, Classifier, algorithms, augmentations, gp, nets, optimizers, warps
+from bda_jax import (
+    Batch,
+    Classifier,
+    algorithms,
+    augmentations,
+    gp,
+    kernels,
+    nets,
+    optimizers,
+    warps,
+)
 from bda_jax.nets import convolution
 from tests import tiny
+from tests.marks import slow
 
 MIXING = augmentations.with_mixing(None, 0.7)
 WARPS = {"generator": warps.warp_generator(tiny.CLASSES), "augmentation": MIXING}
@@ -62,9 +73,9 @@ def assert_same_update(make, count, size, spreads=(under_pmap, under_shard_map),
     ("method", "options", "size"),
     [
         ("gmcem", {"synthetic_ratio": 4, "real_statistics": True}, 5),  # A device is all padding.
-        ("gmcem", WARPS | {"synthetic_ratio": 3}, 10),
-        ("gmcem", WARPS | {"synthetic_weight": 1.0}, 5),
-        ("gmcem", {"synthetic_ratio": 1 / 4}, 10),  # Devices of 3 images, so one has no sample.
+        slow("gmcem", WARPS | {"synthetic_ratio": 3}, 10),
+        slow("gmcem", WARPS | {"synthetic_weight": 1.0}, 5),
+        slow("gmcem", {"synthetic_ratio": 1 / 4}, 10),  # Of devices of 3 images, one has no sample.
         ("gmcem", TURNS | {"synthetic_ratio": 1 / 2, "held_out_fraction": 0.5}, 10),
         ("acgan", {}, 10),
         ("plain", {"augmentation": augmentations.with_mixing(augmentations.pmda(4), 0.7)}, 10),
@@ -74,10 +85,12 @@ def test_four_devices_give_one_devices_update(float64, method, options, size):
     assert_same_update(lambda axis: tiny.algorithm(method, axis, **options), 4, size)
 
 
+@pytest.mark.slow
 def test_the_papers_batch_on_eight_devices(float64):
     assert_same_update(lambda axis: tiny.algorithm("gmcem", axis), 8, 100, [under_pmap])
 
 
+@pytest.mark.slow
 def test_the_fast_network_under_muon(float64):
     def make(axis):
         classifier = nets.as_classifier(nets.FastCNN(tiny.CLASSES, width=2), axis_name=axis)
@@ -109,6 +122,16 @@ def test_missing_labels_and_a_weight_average(float64):
     assert 0 < assert_same_update(make, 4, 14, [under_pmap], labelled=3)["unlabelled_used"] < 1
 
 
+def test_a_gp(float64):
+    model = gp.as_classifier(lambda key, images: gp.SparseGP(kernels.RBF(4.0), images[:3], 3))
+
+    def make(axis):
+        return algorithms.plain(moved(model), optax.sgd(0.1), num_train=50, axis_name=axis)
+
+    assert_same_update(make, 4, 10, [under_shard_map])
+
+
+@pytest.mark.slow
 def test_gmcem_with_a_gp(float64):
     model = gp.conv_gp_classifier(tiny.CLASSES, num_inducing=5, patch_shape=2)
     assert_same_update(lambda axis: tiny.algorithm("gmcem", axis, classifier=moved(model)), 4, 10)

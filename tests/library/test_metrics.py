@@ -5,6 +5,7 @@ from bda_jax import metrics
 from bda_jax.metrics import diagnostics
 from bda_jax.metrics.samples import class_spreads
 from bda_jax.metrics.scores import outcomes
+from tests.marks import slow
 
 
 def calibrated_predictions(count, seed=0):
@@ -111,7 +112,7 @@ def test_estimates_and_reliability_bins_agree_with_the_scores():
     )
 
 
-@pytest.mark.parametrize(("count", "shots"), [(20, 1), (40, 3), (300, 1)])
+@pytest.mark.parametrize(("count", "shots"), [slow(20, 1), (40, 3), slow(300, 1)])
 def test_intervals_cover_an_overconfident_models_true_scores(count, shots):
     def estimates(count, seed):
         log_probs, labels = (x.repeat(shots, 0) for x in calibrated_predictions(count, seed))
