@@ -40,7 +40,7 @@ class Table:
     config: Any
     encoder: Any
 
-    def tokens(self, rows: np.ndarray) -> np.ndarray:
+    def tokens(self, rows: np.ndarray) -> Any:
         return self.encoder.inputs(self.examples.images[rows])[np.arange(len(rows))]
 
 
@@ -76,9 +76,10 @@ def classified(table: Table, count: int, seed: int) -> dict[str, float]:
         [random.permutation(np.flatnonzero(x & in_half))[:count] for x in classes]
     )
     test, figures = np.flatnonzero(~in_half), {}
-    for title, length in ("pooled", 17), ("with rare patches", None):
-        x, new = (table.tokens(rows)[:, :, :length] for rows in (train, test))
-        fit = heads.token_gp(x, labels[train], groups=groups[train], rare_patches=not length)
+    whole = table.tokens(train), table.tokens(test)
+    inputs = {"pooled": [tokens.pooled for tokens in whole], "with rare patches": whole}
+    for title, (x, new) in inputs.items():
+        fit = heads.token_gp(x, labels[train], groups=groups[train])
         given = in_batches(_log_probs, fit, new, np.arange(len(test))).argmax(axis=1)
         for name, scored in (
             ("all", labels[test]),

@@ -100,7 +100,7 @@ class Set:
         self.pool, self.test = np.split(np.arange(len(images)), [len(parts[0].labels)])
         record = Pool(images, run.choose("pretrained_tick", {"rare_patches": False})).record
         encoder = encoder_of(record.choice.config, record.task)
-        self.tokens = encoder.inputs(images)[np.arange(len(images))]
+        self.tokens = encoder.inputs(images)[np.arange(len(images))].pooled
         self.summaries = pretrained._summary(self.tokens)
         self.kernel = TokenKernel(self.tokens[self.pool])
         self.terms = in_tiles(token_head._terms, self.kernel, self.tokens)

@@ -57,7 +57,7 @@ class SparsePosterior(PyTree):
     log_evidence: Float[Array, ""]
     num_classes: int | None = static()
 
-    def predict(self, x: ArrayLike) -> tuple[Float[Array, "N K"], Float[Array, "N K"]]:
+    def predict(self, x: ArrayLike | PyTree) -> tuple[Float[Array, "N K"], Float[Array, "N K"]]:
         """The latent mean phi^T m, and the variance Kff - Qff + phi^T B^-1 phi."""
         features, residual = self.features.with_residual(x)
         mean, whitened = self._project(features)

@@ -98,12 +98,12 @@ class ExactPosterior(PyTree):
     """
 
     prior: ExactGP
-    inputs: Float[ArrayLike, "N ..."]
+    inputs: Any
     targets: Float[ArrayLike, "N K"]
     factor: Float[Array, "N N"]
     alpha: Float[Array, "N K"]
 
-    def predict(self, x: ArrayLike) -> tuple[Float[Array, "N K"], Float[Array, "N K"]]:
+    def predict(self, x: Any) -> tuple[Float[Array, "N K"], Float[Array, "N K"]]:
         """The mean k^T alpha and the variance k(x, x) - k^T C^-1 k (equations 2.25 and 2.26)."""
         covariance = self.prior.kernel(self.inputs, x)
         whitened = solve_triangular(self.factor, covariance, lower=True)

@@ -31,17 +31,19 @@ class Features(PyTree):
         blocks = self.kernel._kuu_factors(inducing) if self._is_grid else [kernel.kuu(inducing)]
         self.inverses = [inverse_factor(block, jitter) for block in blocks]
 
-    def __call__(self, x: ArrayLike) -> Float[Array, "N F"]:
+    def __call__(self, x: ArrayLike | PyTree) -> Float[Array, "N F"]:
         return self._of_maps(self._maps(x))
 
-    def with_residual(self, x: ArrayLike) -> tuple[Float[Array, "N F"], Float[Array, " N"]]:
+    def with_residual(
+        self, x: ArrayLike | PyTree
+    ) -> tuple[Float[Array, "N F"], Float[Array, " N"]]:
         """Also Kff - Qff, the variance that the inducing variables do not explain."""
         maps = self._maps(x)
         features = self._of_maps(maps)
         return features, jnp.maximum(self.kernel.diag(maps) - jnp.sum(features**2, axis=1), 0)
 
     def patch_responses(
-        self, weights: Float[Array, "F K"], x: ArrayLike
+        self, weights: Float[Array, "F K"], x: ArrayLike | PyTree
     ) -> Float[Array, "N rows cols K"]:
         """The output layer's g at each of its patches, for v = weights."""
         alpha = matmul(self.inverses[0].T, weights.reshape(len(self.inverses[0]), -1))
@@ -54,13 +56,13 @@ class Features(PyTree):
     def _is_grid(self) -> bool:
         return isinstance(self.kernel, TICK) and isinstance(self.inducing, InducingGrid)
 
-    def _maps(self, x: ArrayLike) -> Array:
-        maps = as_float(x)
+    def _maps(self, x: ArrayLike | PyTree) -> Any:
+        maps: Any = x if isinstance(x, PyTree) else as_float(x)
         for layer in self.layers:
             maps = layer(maps)
         return maps
 
-    def _of_maps(self, maps: Array) -> Float[Array, "N F"]:
+    def _of_maps(self, maps: Any) -> Float[Array, "N F"]:
         if not self._is_grid:
             return matmul(self.inverses[0], self.kernel.kuf(self.inducing, maps)).T
         covariance = self.kernel._grid_covariance(self.inducing, maps)

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -15,13 +15,27 @@ _TILE = 64
 _compiled = functools.cache(jax.jit)
 
 
+def taken(inputs: Inputs, rows: Int[np.ndarray, " N"]) -> Any:
+    """Return those rows, in NumPy's arrays."""
+    return jax.tree.map(np.asarray, inputs[rows])
+
+
+def concatenated(parts: Iterable[Any]) -> Any:
+    """Join arrays, or like pytrees of them, along the first axis."""
+    return jax.tree.map(lambda *each: np.concatenate(each), *parts)
+
+
+def _padded(x: np.ndarray, size: int) -> np.ndarray:
+    return np.pad(x, [(0, size - len(x))] + [(0, 0)] * (x.ndim - 1))
+
+
 def padded_batches(
     inputs: Inputs, rows: Int[np.ndarray, " N"], size: int
 ) -> Iterator[tuple[np.ndarray, Any]]:
     """Each batch's rows, and its inputs with zeros after them up to `size`."""
     for first in range(0, len(rows), size):
-        own = np.asarray(inputs[some := rows[first : first + size]])
-        yield some, np.pad(own, [(0, size - len(own))] + [(0, 0)] * (own.ndim - 1))
+        some = rows[first : first + size]
+        yield some, jax.tree.map(lambda x: _padded(x, size), taken(inputs, some))
 
 
 def in_batches(
@@ -33,7 +47,7 @@ def in_batches(
 ) -> Any:
     """`function(model, inputs[rows])`, whose arrays have a row for each input."""
     parts = (_compiled(function)(model, x) for _, x in padded_batches(inputs, rows, size))
-    joined = jax.tree.map(lambda *each: np.concatenate(each), *map(jax.device_get, parts))
+    joined = concatenated(map(jax.device_get, parts))
     return jax.tree.map(lambda whole: whole[: len(rows)], joined)
 
 

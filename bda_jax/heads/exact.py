@@ -28,7 +28,7 @@ def solved(covariance: Float[np.ndarray, "N N"], targets: Float[np.ndarray, "N K
 
 def exact_fit(
     kernel: Any,
-    inputs: Float[np.ndarray, "N ..."],
+    inputs: Any,
     gram: Float[np.ndarray, "N N"],
     noise: float,
     labelling: Labelling,

@@ -13,7 +13,7 @@ from bda_jax.interfaces import Moments
 from bda_jax.kernels.pytree import PyTree
 
 Inputs: TypeAlias = Any
-"""An array [N, ...], or a sequence that gives one when an array of rows indexes it."""
+"""An array [N, ...] or `ImageTokens`, or a sequence that gives one for an array of rows."""
 
 
 class HeldOut(NamedTuple):
@@ -131,11 +131,11 @@ class Fit(PyTree):
     left_out: HeldOut
     log_evidence: Float[ArrayLike, ""] | None
 
-    def latent(self, x: ArrayLike) -> Moments | None:
+    def latent(self, x: Any) -> Moments | None:
         """The mean and the variance [N, K]; None for a model that is no GP."""
         return self.posterior.predict(x)
 
-    def log_probs(self, x: ArrayLike) -> Float[Array, "N K"]:
+    def log_probs(self, x: Any) -> Float[Array, "N K"]:
         return self.link(*self.posterior.predict(x))  # type: ignore[return-value]
 
     def features(self, x: Any) -> Float[ArrayLike, "N D"] | None:
@@ -168,10 +168,6 @@ class Fit(PyTree):
         `shape` is that of a map, unless the inputs have a grid of their own.
         """
         raise NotImplementedError
-
-    def twins(self) -> Int[np.ndarray, " N"] | None:
-        """Further groups of training examples, which the fit found and left out together."""
-        return None
 
     def held_out(self) -> HeldOut:
         """Every training example's, or for a sparse GP those of about 2,000."""

@@ -5,12 +5,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 import scipy
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, Float, Int
 
 from bda_jax._core.groups import can_be_held_out, folds, shares
 from bda_jax.gp.exact import ExactGP, ExactPosterior, moments
 from bda_jax.gp.held_out import blocks_of, leave_groups_out
-from bda_jax.heads.batches import covariance, in_tiles
+from bda_jax.heads.batches import concatenated, covariance, in_tiles, taken
 from bda_jax.heads.exact import solved
 from bda_jax.heads.fit import Fit, Inputs, Labelling
 from bda_jax.kernels.distances import matmul
@@ -35,14 +35,14 @@ class SelfTrained(PyTree):
     """The mean k(x, [labelled inputs; landmarks]) alpha, with the labelled examples' variance."""
 
     labelled: ExactPosterior
-    landmarks: Float[ArrayLike, "M ..."]
+    landmarks: Any
     alpha: Float[Array, "Z K"]
 
     @property
     def prior(self) -> ExactGP:
         return self.labelled.prior
 
-    def predict(self, x: ArrayLike) -> tuple[Float[Array, "N K"], Float[Array, "N K"]]:
+    def predict(self, x: Any) -> tuple[Float[Array, "N K"], Float[Array, "N K"]]:
         parts = [self.prior.kernel(z, x) for z in (self.labelled.inputs, self.landmarks)]
         return matmul(jnp.concatenate(parts).T, self.alpha), self.labelled.predict(x)[1]
 
@@ -75,8 +75,8 @@ def self_trained(
     kernel, inputs = fit.posterior.prior.kernel, fit.posterior.inputs
     noise = float(fit.posterior.prior.noise_variance)
     chosen = np.sort(np.random.RandomState(0).permutation(len(pool))[:_MOST_LANDMARKS])
-    landmarks = np.asarray(pool[chosen])
-    cross = in_tiles(covariance, kernel, pool, np.concatenate([inputs, landmarks]))
+    landmarks = taken(pool, chosen)
+    cross = in_tiles(covariance, kernel, pool, concatenated([inputs, landmarks]))
     alpha: Any
     alpha, mean = inferred(gram, noise, cross, chosen, labelling, prior_mean)
     held_out = moments(mean + labelling.prior_mean, fit.left_out.variance)

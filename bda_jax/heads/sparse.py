@@ -89,7 +89,7 @@ def sparse_gp(
     labelling = Labelling.of(inputs, labels, groups, num_classes or model.num_classes, equal_recall)
     num_classes, features = labelling.num_classes, _features(model)
 
-    def statistics(features: Features, x: Array, y: Int[Array, " B"]) -> Statistics:
+    def statistics(features: Features, x: Any, y: Int[Array, " B"]) -> Statistics:
         rows = features(x)
         return Statistics.of(rows, one_hot(y, num_classes, rows.dtype) - 1 / num_classes, y >= 0)
 
@@ -129,7 +129,7 @@ def sparse_gp(
 _features = jax.jit(lambda model: model._features())
 
 
-def _with_residual(features: Features, x: Array) -> tuple[Array, Array]:
+def _with_residual(features: Features, x: Any) -> tuple[Array, Array]:
     return features.with_residual(x)
 
 

@@ -13,6 +13,7 @@ from bda_jax.heads.batches import covariance, in_tiles
 from bda_jax.heads.fit import Fit
 from bda_jax.heads.pool import SelfTrained
 from bda_jax.heads.text import WithPriorMean
+from bda_jax.kernels.tokens import AnyTokens
 
 _by_patch = jax.jit(lambda kernel, x, z: kernel.by_patch(x, z))
 
@@ -40,7 +41,7 @@ def _solved(posterior: ExactPosterior, b: np.ndarray, is_absent: np.ndarray) -> 
 
 
 def example_weights(
-    fit: Fit, x: Float[np.ndarray, "B L T D"], is_absent: Bool[np.ndarray, "B N"]
+    fit: Fit, x: AnyTokens, is_absent: Bool[np.ndarray, "B N"]
 ) -> Float[np.ndarray, "B N"] | None:
     """C^-1 k, the weight of each training label in the mean at `x`; None for a sparse GP."""
     if not isinstance(posterior := labelled_posterior(fit), ExactPosterior):
@@ -51,7 +52,7 @@ def example_weights(
 
 def support_maps(
     fit: Fit,
-    x: Float[np.ndarray, "B L T D"],
+    x: AnyTokens,
     classes: Int[np.ndarray, " B"],
     is_absent: Bool[np.ndarray, "B N"],
     shape: tuple[int, int],

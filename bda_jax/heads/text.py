@@ -1,7 +1,4 @@
-"""Class names as a GP's first labels, through a model of images and text such as SigLIP.
-
-An image's embedding rides along with its tokens, as further ones after the last.
-"""
+"""Class names as a GP's first labels, through a model of images and text such as SigLIP."""
 
 from typing import Any, Self
 
@@ -9,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from bda_jax.kernels import Kernel
 from bda_jax.kernels.distances import matmul
 from bda_jax.kernels.pytree import PyTree, as_float, from_log
+from bda_jax.kernels.tokens import AnyTokens, ImageTokens, KernelOnTokens
 
 _TEMPERATURE = 5.0
 """Softened probabilities keep the order of the less likely classes."""
@@ -19,24 +16,18 @@ _EMBEDDING_SHARE = 1.0
 """The embedding's weight at the start, as a multiple of all the tokens'."""
 
 
-def with_embeddings(
-    tokens: Float[Array, "B L T D"], embeddings: Float[Array, "B E"]
-) -> Float[Array, "B L _ D"]:
-    """What `token_gp` takes beside `class_directions`."""
-    count, layers, _, width = tokens.shape
-    padded = jnp.pad(embeddings, ((0, 0), (0, -embeddings.shape[1] % (layers * width))))
-    return jnp.concatenate([tokens, padded.reshape(count, layers, -1, width)], axis=2)
+def embedding_of(tokens: AnyTokens) -> Any:
+    """Return the embeddings [N, E] in float32."""
+    if not isinstance(tokens, ImageTokens) or tokens.embedding is None:
+        raise ValueError("expected ImageTokens with an embedding beside class_directions")
+    return tokens.embedding.astype(np.float32)  # type: ignore[union-attr]
 
 
-def parted(x: Any, size: int) -> tuple[Any, Any]:
-    """The tokens, and the embeddings of that size."""
-    extra = -(-size // (x.shape[1] * x.shape[3]))
-    return x[:, :, :-extra], x[:, :, -extra:].reshape(len(x), -1)[:, :size].astype(np.float32)
-
-
-def zero_shot(x: Any, directions: Float[ArrayLike, "K E"]) -> Float[ArrayLike, "N K"]:
+def zero_shot(
+    embeddings: Float[ArrayLike, "N E"], directions: Float[ArrayLike, "K E"]
+) -> Float[ArrayLike, "N K"]:
     """The probabilities from the names alone, minus 1/K. NumPy's arrays stay NumPy's."""
-    logits = parted(x, np.shape(directions)[1])[1] @ directions.T  # type: ignore[union-attr]
+    logits: Any = embeddings @ directions.T  # type: ignore[union-attr,operator]
     odds = logits.__array_namespace__().exp(
         (logits - logits.max(axis=1, keepdims=True)) / _TEMPERATURE
     )
@@ -56,7 +47,7 @@ def coefficient(
     return float(fit / information - 1 / fit) if fit > 0 and fit**2 > information else 0.0
 
 
-class EmbeddingKernel(Kernel):
+class EmbeddingKernel(KernelOnTokens):
     """A kernel on tokens, plus exp(a.b - 1) on the embeddings, centred and of norm 1."""
 
     tokens: Any
@@ -64,9 +55,9 @@ class EmbeddingKernel(Kernel):
     log_weight: Float[ArrayLike, ""]
 
     @classmethod
-    def of(cls, reference: Float[np.ndarray, "N L T D"], size: int, kind: Any) -> Self:
-        tokens, embeddings = parted(reference, size)
-        return cls(kind(tokens), embeddings.mean(axis=0), np.float32(0))
+    def of(cls, reference: ImageTokens, on_tokens: KernelOnTokens) -> Self:
+        """Return `on_tokens` with a term for the embeddings, centred on those of `reference`."""
+        return cls(on_tokens, embedding_of(reference).mean(axis=0), np.float32(0))
 
     @property
     def prior_weights(self) -> Float[np.ndarray, "S J"]:
@@ -78,30 +69,31 @@ class EmbeddingKernel(Kernel):
             tokens=self.tokens.weighted(weights[:-1]), log_weight=np.log(weights[-1])
         )
 
-    def _parts_of(self, x: Any) -> tuple[Any, Any]:
-        tokens, embeddings = parted(x, np.size(self.centre))
-        centred = embeddings - self.centre
-        return tokens, centred / ((centred**2).sum(axis=1, keepdims=True) + 1e-9) ** 0.5
+    def __call__(self, x: AnyTokens, y: AnyTokens) -> Float[Array, "N N2"]:
+        return self.tokens(x, y) + from_log(self.log_weight) * self._term(x, y)
 
-    def __call__(self, x: ArrayLike, y: ArrayLike) -> Float[Array, "N N2"]:
-        (x, a), (y, b) = (self._parts_of(as_float(z)) for z in (x, y))
-        return self.tokens(x, y) + from_log(self.log_weight) * jnp.exp(matmul(a, b.T) - 1)
+    def diag(self, x: AnyTokens) -> Float[Array, " N"]:
+        term = jnp.exp(jnp.sum(self._normalised(x) ** 2, axis=1) - 1)
+        return self.tokens.diag(x) + from_log(self.log_weight) * term
 
-    def diag(self, x: ArrayLike) -> Float[Array, " N"]:
-        x, a = self._parts_of(as_float(x))
-        return self.tokens.diag(x) + from_log(self.log_weight) * jnp.exp(jnp.sum(a**2, axis=1) - 1)
+    def term_covariances(self, x: AnyTokens, y: AnyTokens) -> Float[Array, "N N2 J"]:
+        return jnp.dstack([self.tokens.term_covariances(x, y), self._term(x, y)])
 
-    def term_covariances(self, x: ArrayLike, y: ArrayLike) -> Float[Array, "N N2 J"]:
-        (x, a), (y, b) = (self._parts_of(as_float(z)) for z in (x, y))
-        return jnp.dstack([self.tokens.term_covariances(x, y), jnp.exp(matmul(a, b.T) - 1)])
+    def by_patch(self, x: AnyTokens, y: AnyTokens) -> tuple[Array, Array]:
+        return self.tokens.by_patch(x, y)
 
-    def by_patch(self, x: ArrayLike, y: ArrayLike) -> tuple[Array, Array]:
-        return self.tokens.by_patch(*(self._parts_of(as_float(z))[0] for z in (x, y)))
-
-    def class_tokens(self, x: Any) -> Float[ArrayLike, "N D"]:
-        tokens, embeddings = self._parts_of(x)
-        both = [self.tokens.class_tokens(tokens), embeddings]
+    def class_tokens(self, x: AnyTokens) -> Float[ArrayLike, "N D"]:
+        embeddings = self._normalised(x)
+        both = [self.tokens.class_tokens(x), embeddings]
         return embeddings.__array_namespace__().concat(both, axis=1) * 0.5**0.5
+
+    def _normalised(self, x: AnyTokens) -> Any:
+        centred = embedding_of(x) - self.centre
+        return centred / ((centred**2).sum(axis=1, keepdims=True) + 1e-9) ** 0.5
+
+    def _term(self, x: AnyTokens, y: AnyTokens) -> Float[Array, "N N2"]:
+        a, b = as_float(self._normalised(x)), as_float(self._normalised(y))
+        return jnp.exp(matmul(a, b.T) - 1)
 
 
 class WithPriorMean(PyTree):
@@ -115,6 +107,6 @@ class WithPriorMean(PyTree):
     def prior(self) -> Any:
         return self.residual.prior
 
-    def predict(self, x: ArrayLike) -> tuple[Float[Array, "N K"], Float[Array, "N K"]]:
+    def predict(self, x: AnyTokens) -> tuple[Float[Array, "N K"], Float[Array, "N K"]]:
         mean, variance = self.residual.predict(x)
-        return mean + self.weight * zero_shot(as_float(x), self.directions), variance
+        return mean + self.weight * zero_shot(embedding_of(x), self.directions), variance

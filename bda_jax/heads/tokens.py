@@ -9,14 +9,13 @@ from bda_jax._core.checks import require_at_least
 from bda_jax._core.groups import stratified_order
 from bda_jax.gp.collapsed import CollapsedGP
 from bda_jax.heads import support, text
-from bda_jax.heads.batches import in_batches, in_tiles
+from bda_jax.heads.batches import in_batches, in_tiles, taken
 from bda_jax.heads.evidence import maximise_evidence
 from bda_jax.heads.exact import exact_fit, solved
 from bda_jax.heads.fit import Fit, Inputs, Labelling, Support
 from bda_jax.heads.pool import can_guide, self_trained
 from bda_jax.heads.sparse import SparseFit, Total, sparse_gp, summed
-from bda_jax.kernels import RarePatchKernel, TokenKernel
-from bda_jax.metrics.copies import joined, repeats
+from bda_jax.kernels import ImageTokens, RarePatchKernel, TokenKernel
 
 _FEWEST_EVIDENCE_EXAMPLES, _MOST_EVIDENCE_EXAMPLES = 16, 1000
 _SPARSE_RIDGES = 0.01, 0.03, 0.1, 0.3, 1.0
@@ -44,11 +43,6 @@ class _OnTokens(Fit):
 
 
 class TokenFit(_OnTokens):
-    repeats: Int[np.ndarray, " N"] | None = None
-
-    def twins(self) -> Int[np.ndarray, " N"] | None:
-        return self.repeats
-
     def features(self, x: Any) -> Float[ArrayLike, "N D"]:
         return self.posterior.prior.kernel.class_tokens(x)
 
@@ -68,7 +62,6 @@ def token_gp(
     groups: ArrayLike | None = None,
     pool: Inputs | None = None,
     class_directions: Float[np.ndarray, "K E"] | None = None,
-    rare_patches: bool = False,
     num_classes: int | None = None,
     equal_recall: bool = False,
     num_inducing: int = 2000,
@@ -77,13 +70,13 @@ def token_gp(
     """A GP on centred one-hot labels, with a `TokenKernel` whose weights raise their evidence.
 
     Args:
-        tokens: [N, L, T, D], as `nets.token_features` gives them.
+        tokens: [N, L, T, D], as `nets.token_features` gives them, or `ImageTokens`. With distinct
+            patches, the kernel is a `RarePatchKernel`.
         groups: Each example's. Held-out predictions leave out a whole group.
         pool: Unlabelled tokens, from which an exact GP's mean learns too, unless its held-out
             predictions are no better than chance.
         class_directions: From embeddings to zero-shot logits, which are an exact GP's prior mean.
-            The tokens then come from `text.with_embeddings`.
-        rare_patches: As the tokens were made. The kernel is then a `RarePatchKernel`.
+            The tokens then need their `embedding`.
         equal_recall: Aim for the same recall in every class, and not for the fewest errors.
         num_inducing: Up to this many examples, the GP is exact. Beyond, it is `sparse_gp`, with
             that many examples as its inducing inputs.
@@ -97,11 +90,8 @@ def token_gp(
         raise ValueError(f"expected at most {num_inducing} labels beside unlabelled examples")
     some = _evidence_rows(labelling, order)
     rows = np.arange(len(order)) if is_exact else np.union1d(some, order[:_MOST_EVIDENCE_EXAMPLES])
-    x, directions = np.asarray(tokens[rows]), class_directions
-    kind = RarePatchKernel if rare_patches else TokenKernel
-    kernel: Any = (
-        kind(x) if directions is None else text.EmbeddingKernel.of(x, directions.shape[1], kind)
-    )
+    x, directions = taken(tokens, rows), class_directions
+    kernel = _kernel_for(x, directions is not None)
     terms, few = in_tiles(_terms, kernel, x), np.searchsorted(rows, some)
     weights, noise = maximise_evidence(
         terms[np.ix_(few, few)], kernel.prior_weights, labelling.take(some)
@@ -121,10 +111,19 @@ def token_gp(
             total=total,
         )
         return SparseTokenFit(**vars(fit))
-    twins = repeats(gram := terms @ weights, *labelling[:2])
-    labelling = labelling._replace(groups=joined(labelling.groups, twins))
+    gram = terms @ weights
     fit = _exact_fit(kernel, x, gram, noise, labelling, pool if has_pool else None, directions)
-    return TokenFit(**vars(fit), repeats=twins)
+    return TokenFit(**vars(fit))
+
+
+def _kernel_for(reference: Any, has_names: bool) -> Any:
+    """Return the kernel with a term for each part of the tokens that is to count."""
+    kernel: Any
+    if isinstance(reference, ImageTokens) and reference.patches is not None:
+        kernel = RarePatchKernel(reference)
+    else:
+        kernel = TokenKernel(reference)
+    return text.EmbeddingKernel.of(reference, kernel) if has_names else kernel
 
 
 def _evidence_rows(labelling: Labelling, order: Int[np.ndarray, " N"]) -> Int[np.ndarray, " M"]:
@@ -137,13 +136,13 @@ def _evidence_rows(labelling: Labelling, order: Int[np.ndarray, " N"]) -> Int[np
     return np.sort(rows[:_MOST_EVIDENCE_EXAMPLES])
 
 
-def _terms(kernel: Any, x: Array, y: Array) -> Float[Array, "N M J"]:
+def _terms(kernel: Any, x: Any, y: Any) -> Float[Array, "N M J"]:
     return kernel.term_covariances(x, y)
 
 
 def _exact_fit(
     kernel: Any,
-    x: np.ndarray,
+    x: Any,
     gram: Float[np.ndarray, "N N"],
     noise: float,
     labelling: Labelling,
@@ -152,7 +151,10 @@ def _exact_fit(
 ) -> Fit:
     weight = 0.0
     if directions is not None:
-        scores, targets = np.asarray(text.zero_shot(x, directions)), labelling.targets
+        scores, targets = (
+            np.asarray(text.zero_shot(text.embedding_of(x), directions)),
+            labelling.targets,
+        )
         precision = solved(gram + noise * np.eye(len(x)), targets).precision
         weight = text.coefficient(scores, targets, precision)
         labelling = labelling._replace(prior_mean=np.float32(weight * scores))
@@ -165,5 +167,5 @@ def _exact_fit(
     return fit.replace(posterior=text.WithPriorMean(fit.posterior, directions, np.float32(weight)))
 
 
-def _zero_shot(directions: Array, x: Array) -> Any:
-    return text.zero_shot(x, directions)
+def _zero_shot(directions: Array, x: ImageTokens) -> Any:
+    return text.zero_shot(text.embedding_of(x), directions)

@@ -14,7 +14,7 @@ from bda_jax.kernels.patches import InducingGrid, InducingPatches, PatchGeometry
 from bda_jax.kernels.pytree import static
 from bda_jax.kernels.rare_patches import RarePatchKernel
 from bda_jax.kernels.stationary import RBF, Matern12, Matern32, Matern52, Periodic, Stationary
-from bda_jax.kernels.tokens import TokenKernel
+from bda_jax.kernels.tokens import ImageTokens, TokenKernel
 
 __all__ = [
     "RBF",
@@ -22,6 +22,7 @@ __all__ = [
     "ArcCosine",
     "Constant",
     "Homogeneous",
+    "ImageTokens",
     "InducingGrid",
     "InducingPatches",
     "Invariant",

@@ -7,12 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from bda_jax.kernels.base import Kernel
 from bda_jax.kernels.distances import matmul
 from bda_jax.kernels.pytree import as_float, from_log
-from bda_jax.kernels.tokens import TokenKernel
+from bda_jax.kernels.tokens import AnyTokens, ImageTokens, KernelOnTokens, TokenKernel
 
-DISTINCT_ROWS = 17
 _REFERENCES, _SKIPPED, _NEAREST = 24, 4, 12
 """The nearest references are skipped, since they may be the image itself or share its defect."""
 _RARE = 8
@@ -52,19 +50,16 @@ def _similarity(a: Array, b: Array) -> Array:
     return jnp.exp(2 * (matmul(a, b.mT) - 1))
 
 
-def _parted(x: Any) -> tuple[Any, Any, Any]:
-    """The pooled tokens, the distinct patches [N, C, 2, D], and their places [N, C, 2]."""
-    if x.ndim != 4 or x.shape[2] < DISTINCT_ROWS + 2:
-        raise ValueError(f"expected the tokens of rare_patches=True, given shape {x.shape}")
-    patches = x[:, :, -DISTINCT_ROWS:-1].reshape(len(x), -1, 2, x.shape[3])
-    places = x[:, :, -1, : DISTINCT_ROWS - 1].reshape(len(x), -1, 2)
-    return x[:, :, :-DISTINCT_ROWS], patches, places
+def _with_patches(tokens: AnyTokens) -> Any:
+    if not isinstance(tokens, ImageTokens) or tokens.patches is None:
+        raise ValueError("expected the ImageTokens of nets.image_tokens, given no distinct patches")
+    return tokens
 
 
-class RarePatchKernel(Kernel):
+class RarePatchKernel(KernelOnTokens):
     """A `TokenKernel`, plus a sum over each image's 8 rarest patches, at each of two depths.
 
-    Inputs are those of `nets.token_features(rare_patches=True)`. A patch is rare if most of 24
+    Inputs are those of `nets.image_tokens`. A patch is rare if most of 24
     images of `reference` have none like it. The term is sum_pq w_p w_q exp(-|a_p - b_q|^2), scaled
     to a variance of 1, where w is the softmax of twice the rarity over its standard deviation, and
     tokens are standardised and of norm 1. Only the terms' weights have a gradient.
@@ -77,26 +72,26 @@ class RarePatchKernel(Kernel):
     scale: Float[ArrayLike, "2 D"]
     log_weights: Float[ArrayLike, " 2"]
 
-    def __init__(self, reference: Float[ArrayLike, "N L T D"]) -> None:
-        pooled, patches, _ = _parted(reference)
+    def __init__(self, reference: ImageTokens) -> None:
+        patches = _with_patches(reference).patches
         rows = np.resize(np.random.RandomState(0).permutation(len(patches)), _REFERENCES)
         patches = patches[rows].astype(np.float32)
-        self.tokens, self.references = TokenKernel(pooled), patches[:, :, 1]
+        self.tokens, self.references = TokenKernel(reference), patches[:, :, 1]
         self.spread = _rarity(patches, self.references).std() + 1e-3
         self.centre = patches.mean((0, 1))
         self.scale = 1 / (patches.std((0, 1)) + 1e-3 * abs(patches).max() + 1e-12)
         self.log_weights = np.zeros(2, np.float32)
 
-    def __call__(self, x: ArrayLike, y: ArrayLike) -> Float[Array, "N N2"]:
+    def __call__(self, x: AnyTokens, y: AnyTokens) -> Float[Array, "N N2"]:
         rare = matmul(self._summands(x, y).sum(axis=1), from_log(self.log_weights))
-        return self.tokens(_parted(x)[0], _parted(y)[0]) + rare
+        return self.tokens(x, y) + rare
 
-    def diag(self, x: ArrayLike) -> Float[Array, " N"]:
-        return self.tokens.diag(_parted(x)[0]) + from_log(self.log_weights).sum()
+    def diag(self, x: AnyTokens) -> Float[Array, " N"]:
+        return self.tokens.diag(x) + from_log(self.log_weights).sum()
 
-    def term_covariances(self, x: ArrayLike, y: ArrayLike) -> Float[Array, "N N2 J"]:
+    def term_covariances(self, x: AnyTokens, y: AnyTokens) -> Float[Array, "N N2 J"]:
         """Those of the `TokenKernel`, and then the two of rare patches."""
-        pooled = self.tokens.term_covariances(_parted(x)[0], _parted(y)[0])
+        pooled = self.tokens.term_covariances(x, y)
         return jnp.dstack([pooled, self._summands(x, y).sum(axis=1)])
 
     @property
@@ -110,31 +105,35 @@ class RarePatchKernel(Kernel):
         tokens = self.tokens.weighted(weights[:-2])
         return self.replace(tokens=tokens, log_weights=np.log(weights[-2:]))
 
-    def class_tokens(self, x: Any) -> Float[ArrayLike, "N D"]:
+    def class_tokens(self, x: AnyTokens) -> Float[ArrayLike, "N D"]:
         """As `TokenKernel.class_tokens`."""
         return self.tokens.class_tokens(x)
 
     def by_patch(
-        self, x: ArrayLike, y: ArrayLike
+        self, x: AnyTokens, y: AnyTokens
     ) -> tuple[Float[Array, "N P N2"], Float[Array, "N P 3"]]:
         """As `TokenKernel.by_patch`, and then the rare patches, with a side of 0."""
-        pooled, cells = self.tokens.by_patch(_parted(x)[0], _parted(y)[0])
+        pooled, cells = self.tokens.by_patch(x, y)
         rare = matmul(self._summands(x, y), from_log(self.log_weights))
         places = jnp.pad(self._rarest(x)[2], ((0, 0), (0, 0), (0, 1)))
         return jnp.append(pooled, rare, axis=1), jnp.append(cells, places, axis=1)
 
-    def _rarest(self, x: ArrayLike) -> tuple[Array, Array, Array]:
+    def _rarest(self, x: AnyTokens) -> tuple[Array, Array, Array]:
         """Their tokens [2, N, 8, D], weights [2, N, 8] and places [N, 8, 2]."""
-        fixed, (_, patches, places) = jax.lax.stop_gradient(self), _parted(as_float(x))
+        fixed, patches = jax.lax.stop_gradient(self), as_float(_with_patches(x).patches)
         rarity, rows = jax.lax.top_k(_rarity(patches, fixed.references), _RARE)
         patches = jnp.take_along_axis(patches, rows[..., None, None], axis=1)
         tokens = unit((patches - fixed.centre) * fixed.scale).transpose(2, 0, 1, 3)
         weights = jax.nn.softmax(_SHARPNESS * rarity / fixed.spread)
         pairs = _similarity(tokens, tokens) * weights[:, :, None] * weights[:, None]
         weights = weights * jax.lax.rsqrt(pairs.sum((2, 3)))[..., None]
-        return tokens, weights, jnp.take_along_axis(places, rows[..., None], axis=1)
+        return (
+            tokens,
+            weights,
+            jnp.take_along_axis(as_float(_with_patches(x).places), rows[..., None], axis=1),
+        )
 
-    def _summands(self, x: ArrayLike, y: ArrayLike) -> Float[Array, "N P N2 2"]:
+    def _summands(self, x: AnyTokens, y: AnyTokens) -> Float[Array, "N P N2 2"]:
         (a, of_a, _), (b, of_b, _) = self._rarest(x), self._rarest(y)
         pairs = _similarity(jax.lax.collapse(a, 1, 3), jax.lax.collapse(b, 1, 3))
         pairs = pairs.reshape(*of_a.shape, *of_b.shape[1:]) * of_b[:, None, None]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from bda_jax.kernels.base import Kernel
 from bda_jax.kernels.distances import matmul
-from bda_jax.kernels.pytree import as_float, from_log
+from bda_jax.kernels.pytree import PyTree, as_float, from_log
 
 _TILE = 16
 _LAST_LAYER = _CLASS_TOKEN = 4.0
@@ -19,22 +19,67 @@ _LEAST_SPREAD = 1e-3
 """A fraction of the largest value, below which a feature's spread may be rounding alone."""
 
 
-class TokenKernel(Kernel):
+class ImageTokens(PyTree):
+    """What a frozen network makes of N images. Indexing takes those rows of every part.
+
+    Attributes:
+        pooled: Each layer's class token, and then its patch tokens pooled to a square grid.
+        patches: Each image's most distinct patches, unpooled, at an early and a late layer.
+        places: Their rows and columns, as fractions of the image's sides.
+        embedding: By a model of images and text.
+    """
+
+    pooled: Float[ArrayLike, "N L T D"]
+    patches: Float[ArrayLike, "N C 2 D"] | None = None
+    places: Float[ArrayLike, "N C 2"] | None = None
+    embedding: Float[ArrayLike, "N E"] | None = None
+
+    def __len__(self) -> int:
+        return np.shape(self.pooled)[0]
+
+    def __getitem__(self, rows: Any) -> Self:
+        return jax.tree.map(lambda part: part[rows], self)
+
+
+AnyTokens: TypeAlias = ImageTokens | ArrayLike
+"""An array [N, L, T, D] stands for the pooled tokens alone."""
+
+
+def pooled_of(tokens: AnyTokens) -> Any:
+    """Return the pooled tokens [N, L, T, D]."""
+    return tokens.pooled if isinstance(tokens, ImageTokens) else tokens
+
+
+class KernelOnTokens(Kernel):
+    """The base of kernels whose inputs may be `ImageTokens`, and not only arrays."""
+
+    def __call__(self, x: AnyTokens, y: AnyTokens) -> Float[Array, "N N2"]:
+        raise NotImplementedError
+
+    def gram(self, x: AnyTokens) -> Float[Array, "N N"]:
+        return self(x, x)
+
+    def kuf(self, z: AnyTokens, x: AnyTokens) -> Float[Array, "M N"]:
+        return self(z, x)
+
+
+class TokenKernel(KernelOnTokens):
     """A weighted sum, over layers, of an RBF on the class token, a patch sum and a TICK.
 
-    Inputs are [N, L, T, D], as `nets.token_features` gives them. Tokens are standardised by the
-    statistics of `reference`, and scaled to a norm of 1. The kernel between two tokens is then
-    exp(a.b - 1), an RBF of lengthscale 1, and that between locations is an RBF of one grid cell.
-    The weights [L, 3] start at 1, and only they have a gradient.
+    Inputs are [N, L, T, D], as `nets.token_features` gives them, or `ImageTokens`. Tokens are
+    standardised by the statistics of `reference`, and scaled to a norm of 1. The kernel between two
+    tokens is then exp(a.b - 1), an RBF of lengthscale 1, and that between locations is an RBF of
+    one grid cell. The weights [L, 3] start at 1, and only they have a gradient.
     """
 
     centre: Float[Array, "L T D"]
     scale: Float[Array, "L T D"]
     log_weights: Float[Array, "L 3"]
 
-    def __init__(self, reference: Float[ArrayLike, "N L T D"]) -> None:
+    def __init__(self, reference: AnyTokens) -> None:
+        x = pooled_of(reference)
         # NumPy's statistics spare a compilation for each number of images.
-        x: Any = np.float32(reference) if isinstance(reference, np.ndarray) else as_float(reference)
+        x = np.float32(x) if isinstance(x, np.ndarray) else as_float(x)
         xp = x.__array_namespace__()
         if x.ndim != 4 or x.shape[2] < 2 or math.isqrt(x.shape[2] - 1) ** 2 != x.shape[2] - 1:
             raise ValueError(f"expected tokens [N, L, 1 + side^2, D], given shape {x.shape}")
@@ -52,14 +97,14 @@ class TokenKernel(Kernel):
     def weights(self) -> Float[Array, "L 3"]:
         return from_log(self.log_weights)
 
-    def __call__(self, x: ArrayLike, y: ArrayLike) -> Float[Array, "N N2"]:
+    def __call__(self, x: AnyTokens, y: AnyTokens) -> Float[Array, "N N2"]:
         return self._each_row(lambda terms: jnp.sum(self.weights[..., None] * terms, (0, 1)), x, y)
 
-    def diag(self, x: ArrayLike) -> Float[Array, " N"]:
+    def diag(self, x: AnyTokens) -> Float[Array, " N"]:
         terms = jax.vmap(lambda a: _terms(a, a[:, None]))(self._normalised(x))
         return jnp.sum(self.weights * terms[..., 0], axis=(1, 2))
 
-    def term_covariances(self, x: ArrayLike, y: ArrayLike) -> Float[Array, "N N2 J"]:
+    def term_covariances(self, x: AnyTokens, y: AnyTokens) -> Float[Array, "N N2 J"]:
         """The covariance under each term, without its weight, layer by layer."""
         return self._each_row(lambda terms: jax.lax.collapse(terms, 0, 2).T, x, y)
 
@@ -75,13 +120,13 @@ class TokenKernel(Kernel):
         """With these weights, in the order of `term_covariances`."""
         return self.replace(log_weights=np.log(weights).reshape(self.log_weights.shape))
 
-    def class_tokens(self, x: Any) -> Float[ArrayLike, "N D"]:
+    def class_tokens(self, x: AnyTokens) -> Float[ArrayLike, "N D"]:
         """The last layer's, standardised and scaled to a norm of 1. NumPy's arrays stay NumPy's."""
-        tokens = (x[:, -1, 0] - self.centre[-1, 0]) * self.scale[-1, 0]
+        tokens = (pooled_of(x)[:, -1, 0] - self.centre[-1, 0]) * self.scale[-1, 0]
         return tokens / ((tokens**2).sum(axis=1, keepdims=True) + 1e-6) ** 0.5
 
     def by_patch(
-        self, x: ArrayLike, y: ArrayLike
+        self, x: AnyTokens, y: AnyTokens
     ) -> tuple[Float[Array, "N P N2"], Float[Array, "N P 3"]]:
         """Each patch of `x`'s part of the covariance, which is all but the class tokens'.
 
@@ -97,17 +142,17 @@ class TokenKernel(Kernel):
         covariance = jax.lax.map(parts, self._normalised(x))
         return covariance, jnp.tile(places, (len(covariance), 1, 1))
 
-    def _each_row(self, combine: Callable[[Array], Array], x: ArrayLike, y: ArrayLike) -> Array:
+    def _each_row(self, combine: Callable[[Array], Array], x: AnyTokens, y: AnyTokens) -> Array:
         """A few rows of `x` at a time, against all of `y`."""
         others = self._normalised(y).swapaxes(0, 1)
         return jax.lax.map(
             lambda a: combine(_terms(self._normalised(a[None])[0], others)),
-            as_float(x),
+            jnp.asarray(pooled_of(x)),
             batch_size=_TILE,
         )
 
-    def _normalised(self, x: ArrayLike) -> Float[Array, "N L T D"]:
-        x = as_float(x)
+    def _normalised(self, x: AnyTokens) -> Float[Array, "N L T D"]:
+        x = as_float(pooled_of(x))
         if x.shape[1:] != self.centre.shape:
             raise ValueError(f"expected tokens of shape (N, *{self.centre.shape}), given {x.shape}")
         x = (x - jax.lax.stop_gradient(self.centre)) * jax.lax.stop_gradient(self.scale)

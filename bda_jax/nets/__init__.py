@@ -15,7 +15,7 @@ from bda_jax.nets.dinov2 import DINOv2
 from bda_jax.nets.pretrained import load_pretrained
 from bda_jax.nets.resnets import ResNet18, ResNetpa, WideResNet
 from bda_jax.nets.siglip import SigLIP
-from bda_jax.nets.token_features import patch_features, token_features
+from bda_jax.nets.token_features import image_tokens, patch_features, token_features
 from bda_jax.nets.tokens import Tokens
 from bda_jax.nets.whitening import WhiteningStem
 from bda_jax.nets.wrappers import as_authenticator, as_classifier, as_generator
@@ -40,6 +40,7 @@ __all__ = [
     "as_authenticator",
     "as_classifier",
     "as_generator",
+    "image_tokens",
     "load_pretrained",
     "patch_features",
     "siglip",

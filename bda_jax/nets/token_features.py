@@ -1,4 +1,4 @@
-"""A backbone's tokens as one small array for each image, whatever the image's size."""
+"""A backbone's tokens as a few small arrays for each image, whatever the image's size."""
 
 import math
 from collections.abc import Callable
@@ -12,10 +12,13 @@ from jaxtyping import Array, Float
 
 from bda_jax._core.checks import require_at_least
 from bda_jax.interfaces import Images, Params
-from bda_jax.kernels.rare_patches import DISTINCT_ROWS, farthest_points
+from bda_jax.kernels.rare_patches import farthest_points
+from bda_jax.kernels.tokens import ImageTokens
 
 _EARLY, _LATE = 0.5, 0.75
 """Fractions of the depth. Defects stand out most at the later; the earlier has their texture."""
+_PATCHES_PER_LAYER = 8
+"""So the distinct patches, at their two depths, take as much room as the pooled ones."""
 
 
 def resized(images: Images, resolution: int, multiple: int) -> Float[Array, "B h w C"]:
@@ -69,15 +72,23 @@ def _widened(tokens: Float[Array, "B T _"], width: int) -> Float[Array, "B T D"]
     return jnp.pad(tokens, ((0, 0), (0, 0), (0, width - tokens.shape[2])))
 
 
-def _distinct(layers: Any, num_layers: int, width: int) -> Float[Array, "B L _ D"]:
-    """The further rows of `token_features`, which `kernels.RarePatchKernel` takes apart."""
-    count, rows, cols, _ = _at(layers, _LATE).shape
-    both = [_widened(_pooled(_at(layers, x), rows, cols), width) for x in (_EARLY, _LATE)]
-    chosen = jax.vmap(lambda x: farthest_points(x, (DISTINCT_ROWS - 1) * num_layers // 2))(both[1])
-    tokens = jnp.take_along_axis(jnp.stack(both, axis=2), chosen[..., None, None], axis=1)
-    places = jnp.dstack([(chosen // cols + 0.5) / rows, (chosen % cols + 0.5) / cols])
-    last = _widened(places.reshape(count, num_layers, -1), width)[:, :, None]
-    return jnp.append(tokens.reshape(count, num_layers, -1, width), last, axis=2)
+def _stacked(layers: Any, num_layers: int, grid_size: int) -> Float[Array, "B L T D"]:
+    """Return the class token and the pooled patches of evenly spaced layers."""
+    depths = {math.ceil(len(layers) * (n + 1) / num_layers) for n in range(num_layers)}
+    width, stacked = layers[-1][0].shape[1], []
+    for class_token, patches in (layers[depth - 1] for depth in sorted(depths)):
+        pooled = _pooled(patches, grid_size, grid_size)
+        stacked.append(_widened(jnp.append(class_token[:, None], pooled, axis=1), width))
+    return jnp.stack(stacked, axis=1)
+
+
+def _distinct(layers: Any, count: int) -> tuple[Float[Array, "B C 2 D"], Float[Array, "B C 2"]]:
+    """Return each image's most distinct patches at two depths, and their places."""
+    (_, rows, cols, _), width = _at(layers, _LATE).shape, layers[-1][0].shape[1]
+    early, late = (_widened(_pooled(_at(layers, x), rows, cols), width) for x in (_EARLY, _LATE))
+    chosen = jax.vmap(lambda x: farthest_points(x, count))(late)
+    patches = jnp.take_along_axis(jnp.stack([early, late], axis=2), chosen[..., None, None], axis=1)
+    return patches, jnp.dstack([(chosen // cols + 0.5) / rows, (chosen % cols + 0.5) / cols])
 
 
 def token_features(
@@ -87,7 +98,6 @@ def token_features(
     num_layers: int = 4,
     grid_size: int = 4,
     tile_size: int = 0,
-    rare_patches: bool = False,
 ) -> Callable[[Params, Images], Float[Array, "B L T D"]]:
     """`(variables, images) -> tokens`, for a module that gives each layer's `Tokens`.
 
@@ -98,24 +108,37 @@ def token_features(
     Args:
         tile_size: At a higher resolution than this, the module sees tiles of at most this side, so
             that the cost is linear in the pixels. With 0 it sees whole images.
-        rare_patches: Add 17 rows to each layer, for `kernels.RarePatchKernel`. They hold the
-            image's 8 L most distinct patches, unpooled and at two depths, and then their places.
     """
     require_at_least(1, resolution=resolution, num_layers=num_layers, grid_size=grid_size)
 
     def features(variables: Params, images: Images) -> Float[Array, "B L T D"]:
         layers = _layers(module, variables, images, resolution, tile_size)
-        depths = {math.ceil(len(layers) * (n + 1) / num_layers) for n in range(num_layers)}
-        width, stacked = layers[-1][0].shape[1], []
-        for class_token, patches in (layers[depth - 1] for depth in sorted(depths)):
-            pooled = _pooled(patches, grid_size, grid_size)
-            stacked.append(_widened(jnp.append(class_token[:, None], pooled, axis=1), width))
-        tokens = jnp.stack(stacked, axis=1)
-        if rare_patches:
-            return jnp.append(tokens, _distinct(layers, len(depths), width), axis=2)
-        return tokens
+        return _stacked(layers, num_layers, grid_size)
 
     return features
+
+
+def image_tokens(
+    module: nn.Module,
+    *,
+    resolution: int = 224,
+    num_layers: int = 4,
+    grid_size: int = 4,
+    tile_size: int = 0,
+) -> Callable[[Params, Images], ImageTokens]:
+    """Like `token_features`, with each image's 8 L most distinct patches beside those tokens.
+
+    `kernels.RarePatchKernel` finds a small mark among them, which pooling would hide.
+    """
+    require_at_least(1, resolution=resolution, num_layers=num_layers, grid_size=grid_size)
+
+    def tokens(variables: Params, images: Images) -> ImageTokens:
+        layers = _layers(module, variables, images, resolution, tile_size)
+        pooled = _stacked(layers, num_layers, grid_size)
+        patches, places = _distinct(layers, _PATCHES_PER_LAYER * pooled.shape[1])
+        return ImageTokens(pooled, patches, places)
+
+    return tokens
 
 
 def patch_features(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Int
 
 from bda_jax.heads import Fit
 from bda_jax.heads.fit import Inputs
@@ -21,12 +21,13 @@ class Backbone(NamedTuple):
     Attributes:
         identity: All that its tokens depend on but the image, as JSON's types.
         load: Gives `(weights, images) -> tokens` and the weights. Cached tokens need neither.
+            The tokens are an array with a row for each image, or `ImageTokens`.
         summary: What the head takes of an image's tokens, for NumPy's arrays and JAX's.
-        pooled: The part in which `token_copies` looks for near copies; None if there is none.
+        pooled: Their part [B, L, T, D] in which near copies are sought; None if there is none.
     """
 
     identity: Any
-    load: Callable[[], tuple[Callable[[Params, Images], Array], Params]]
+    load: Callable[[], tuple[Callable[[Params, Images], Any], Params]]
     summary: Callable[[Any], Any]
     pooled: Callable[[Any], Any] | None = None
 

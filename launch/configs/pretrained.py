@@ -14,9 +14,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from bda_jax import Classifier, heads, nets
-from bda_jax.heads import text
 from bda_jax.heads.support import uses_pool
 from bda_jax.interfaces import Images, Params
+from bda_jax.kernels.tokens import AnyTokens, ImageTokens, pooled_of
 from bda_jax.nets import siglip
 from bda_jax.nets.tokens import IMAGENET
 from launch.configs.methods import _Gmcem
@@ -24,6 +24,8 @@ from launch.configs.one_pass import Backbone, OnePassConfig, TrainingSet
 from launch.configs.shared import RunConfig, Task, setting
 from launch.runtime import backbones
 from launch.runtime.console import UserError, notice
+
+Features = Callable[[Params, Images], Any]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,16 +58,21 @@ class _Pretrained(RunConfig):
             )
         if self.backbone_config_sha256 not in ("", pin.config_sha256):
             raise UserError(f"The JSON files of {self.backbone} are not the run's. Put those back.")
-        found: Any = {f"backbone_{name}": getattr(pin, name) for name in pin._fields[1:]}
-        return dataclasses.replace(self, backbone=pin.backbone, **found)
+        return dataclasses.replace(
+            self,
+            backbone=pin.backbone,
+            backbone_sha256=pin.sha256,
+            backbone_config_sha256=pin.config_sha256,
+            backbone_revision=pin.revision,
+        )
 
     def _pin(self) -> backbones.Pin:
         return backbones.pin(self.backbone, self.pinned().backbone_revision)
 
-    def _features(self, module: nn.Module, **sizes: Any) -> Callable[[Params, Images], Array]:
-        return nets.token_features(module, **sizes)
+    def _features(self, module: nn.Module) -> Features:
+        return nets.token_features(module, resolution=self.resolution, tile_size=self.tile_size)
 
-    def _tokens(self, task: Task) -> tuple[Callable[[Params, Images], Array], Params]:
+    def _tokens(self, task: Task) -> tuple[Features, Params]:
         """A function from images to the config's tokens, and the weights that it takes."""
         if task.image_shape[2] not in (1, 3):
             raise UserError(
@@ -75,7 +82,7 @@ class _Pretrained(RunConfig):
         module, weights = _load(self._pin(), jnp.dtype(task.dtype))
         if self.pixel_statistics == "imagenet":
             module = module.clone(statistics=IMAGENET)
-        return self._features(module, resolution=self.resolution, tile_size=self.tile_size), weights
+        return self._features(module), weights
 
 
 @functools.lru_cache(maxsize=1)
@@ -87,14 +94,9 @@ def _load(pin: backbones.Pin, dtype: DTypeLike) -> tuple[nn.Module, Params]:
 _class_directions = functools.lru_cache(maxsize=1)(backbones.class_directions)
 
 
-def _pooled(tokens: Any) -> Any:
-    """The class token and the 4x4 grid, without the rows that may follow."""
-    return tokens[:, :, :17]
-
-
-def _summary(tokens: Any) -> Float[Array, "B 1 2 D"]:
+def _summary(tokens: AnyTokens) -> Float[Array, "B 1 2 D"]:
     """The last layer's class token and mean patch token, on which DINOv2's authors probe."""
-    last = _pooled(tokens)[:, -1:].astype(np.float32)
+    last = pooled_of(tokens)[:, -1:].astype(np.float32)
     return last.__array_namespace__().stack([last[:, :, 0], last[:, :, 1:].mean(axis=2)], axis=2)
 
 
@@ -104,16 +106,32 @@ class _Frozen(_Pretrained, OnePassConfig):
         "float16", "What the backbone's tokens are rounded to, and cached in."
     )
 
-    def make_backbone(self, task: Task) -> Backbone:
-        def load() -> tuple[Callable[[Params, Images], Array], Params]:
-            tokens, weights = self._tokens(task)
-            return lambda *given: tokens(*given).astype(self.token_precision), weights
+    def _identity(self, task: Task) -> dict[str, Any]:
+        """Return all that the tokens depend on but the image."""
+        pin, is_tiled = self._pin(), 0 < self.tile_size < self.resolution
+        return {
+            "weights": pin.sha256,
+            "configuration": pin.config_sha256,
+            "pixel_statistics": self.pixel_statistics,
+            "resolution": self.resolution,
+            "tile_size": self.tile_size if is_tiled else 0,
+            "products": jnp.dtype(task.dtype).name,
+            "token_precision": self.token_precision,
+        }
 
-        pin, products = self._pin(), jnp.dtype(task.dtype).name
-        identity = pin.sha256, pin.config_sha256, self.resolution, products, self.token_precision
-        identity += (self.pixel_statistics,) * (self.pixel_statistics != "own")  # type: ignore[assignment]
-        identity += (self.tile_size,) * (0 < self.tile_size < self.resolution)  # type: ignore[assignment]
-        return Backbone(identity, load, lambda tokens: tokens)
+    def make_backbone(self, task: Task) -> Backbone:
+        """The config's tokens, rounded to `token_precision`."""
+
+        def load() -> tuple[Features, Params]:
+            tokens, weights = self._tokens(task)
+
+            def rounded(weights: Params, images: Images) -> Any:
+                exact = tokens(weights, images)
+                return jax.tree.map(lambda part: part.astype(self.token_precision), exact)
+
+            return rounded, weights
+
+        return Backbone(tuple(self._identity(task).items()), load, summary=lambda tokens: tokens)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -122,14 +140,18 @@ class _Pooled(_Frozen):
         True, "Keep each image's most distinct patches, in which a GP can see a small mark."
     )
 
-    def _features(self, module: nn.Module, **sizes: Any) -> Callable[[Params, Images], Array]:
-        return nets.token_features(module, rare_patches=self.rare_patches, **sizes)
+    def _features(self, module: nn.Module) -> Features:
+        if self.rare_patches:
+            return nets.image_tokens(module, resolution=self.resolution, tile_size=self.tile_size)
+        pooled = super()._features(module)
+        return lambda weights, images: ImageTokens(pooled(weights, images))
+
+    def _identity(self, task: Task) -> dict[str, Any]:
+        return super()._identity(task) | {"rare_patches": self.rare_patches}
 
     def make_backbone(self, task: Task) -> Backbone:
-        """`nets.token_features` of `backbone`."""
-        backbone = super().make_backbone(task)
-        identity = backbone.identity + ("rare patches",) * self.rare_patches
-        return backbone._replace(identity=identity, pooled=_pooled)
+        """The `ImageTokens` of `backbone`."""
+        return super().make_backbone(task)._replace(pooled=pooled_of)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -145,13 +167,11 @@ class PretrainedAnomalyConfig(_Frozen):
         0.1, "The most of new normal images to flag. A rate of 1/n needs n - 1 of them.", 1e-6, 0.4
     )
 
-    def _features(self, module: nn.Module, **sizes: Any) -> Callable[[Params, Images], Array]:
-        return nets.patch_features(module, **sizes)
+    def _features(self, module: nn.Module) -> Features:
+        return nets.patch_features(module, resolution=self.resolution, tile_size=self.tile_size)
 
-    def make_backbone(self, task: Task) -> Backbone:
-        """`nets.patch_features` of `backbone`."""
-        backbone = super().make_backbone(task)
-        return backbone._replace(identity=(*backbone.identity, "every patch"))
+    def _identity(self, task: Task) -> dict[str, Any]:
+        return super()._identity(task) | {"every_patch": True}
 
     def make_fit(self, task: Task, data: TrainingSet) -> heads.Fit:
         """`heads.anomaly_gp`."""
@@ -179,28 +199,28 @@ class PretrainedGPConfig(_Pooled):
             raise UserError(
                 f"The weights of {self.text_backbone} are not the run's. Put those back."
             )
-        found: Any = {"text_backbone": pin.backbone, "text_backbone_sha256": pin.sha256}
-        return dataclasses.replace(super().pinned(), **found)
+        return dataclasses.replace(
+            super().pinned(), text_backbone=pin.backbone, text_backbone_sha256=pin.sha256
+        )
 
-    def make_backbone(self, task: Task) -> Backbone:
-        """With `text_prior`, each image's embedding by `text_backbone` follows its tokens."""
-        alone = super().make_backbone(task)
+    def _tokens(self, task: Task) -> tuple[Features, Params]:
+        """With `text_prior`, the tokens have each image's embedding by `text_backbone`."""
+        tokens, weights = super()._tokens(task)
+        if not self.text_prior:
+            return tokens, weights
+        module, text_weights = backbones.load(self.text_backbone, task.dtype)
 
-        def load() -> tuple[Callable[[Params, Images], Array], Params]:
-            (tokens, first), (module, second) = (
-                alone.load(),
-                backbones.load(self.text_backbone, task.dtype),
-            )
+        def with_embedding(both: Params, images: Images) -> ImageTokens:
+            embedding = siglip.image_embeddings(module, both["text"], images)  # type: ignore[arg-type]
+            return tokens(both["tokens"], images).replace(embedding=embedding)
 
-            def both(weights: Params, images: Images) -> Array:
-                embeddings = siglip.image_embeddings(module, weights[1], images)  # type: ignore[arg-type]
-                joined = text.with_embeddings(tokens(weights[0], images), embeddings)
-                return joined.astype(self.token_precision)
+        return with_embedding, {"tokens": weights, "text": text_weights}
 
-            return both, (first, second)
-
-        identity = *alone.identity, self.pinned().text_backbone_sha256
-        return alone._replace(identity=identity, load=load) if self.text_prior else alone
+    def _identity(self, task: Task) -> dict[str, Any]:
+        identity = super()._identity(task)
+        if self.text_prior:
+            identity["text_weights"] = self.pinned().text_backbone_sha256
+        return identity
 
     def class_directions(self, class_names: tuple[str, ...]) -> np.ndarray | None:
         """From embeddings to zero-shot logits; None without `text_prior`."""
@@ -227,7 +247,6 @@ class PretrainedGPConfig(_Pooled):
             data.labels,
             pool=data.pool,
             class_directions=self.class_directions(task.class_names),
-            rare_patches=self.rare_patches,
             num_inducing=self.num_inducing,
             total=data.total,
             **self.head_options(task, data),

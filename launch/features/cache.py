@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from bda_jax.kernels import ImageTokens
 from launch.runtime.console import UserError
 from launch.runtime.storage import cache_dir, replacing
 
@@ -55,17 +56,17 @@ class TokenCache:
                 os.utime(path)
         return [os.access(path, os.R_OK) for path in paths]
 
-    def get(self, digest: int) -> np.ndarray | None:
+    def get(self, digest: int) -> np.ndarray | ImageTokens | None:
         """An entry is a checksum, and then a .npy file."""
         if self._bound:
             with contextlib.suppress(OSError), open(self._path(digest), "rb") as file:  # noqa: PTH123
                 if file.read(4) == _checksum(digest, content := file.read()):
-                    return np.load(io.BytesIO(content))
+                    return _from_record(np.load(io.BytesIO(content)))
         return None
 
-    def put(self, digest: int, tokens: np.ndarray) -> bool:
+    def put(self, digest: int, tokens: np.ndarray | ImageTokens) -> bool:
         """Whether it was kept."""
-        np.save(content := io.BytesIO(), tokens)
+        np.save(content := io.BytesIO(), _as_record(tokens))
         entry = _checksum(digest, content.getvalue()) + content.getvalue()
         with contextlib.suppress(OSError):
             if self._room < len(entry) and not self._is_full:
@@ -90,6 +91,21 @@ class TokenCache:
                     os.unlink(path)  # noqa: PTH108
                     free += size
         return min(free, wanted)
+
+
+def _as_record(tokens: np.ndarray | ImageTokens) -> np.ndarray:
+    """Return named parts as one structured array, which loads much faster than a zip file."""
+    if not isinstance(tokens, ImageTokens):
+        return tokens
+    parts = {name: part for name, part in vars(tokens).items() if part is not None}
+    fields = [(name, part.dtype, part.shape) for name, part in parts.items()]
+    return np.array(tuple(parts.values()), fields)
+
+
+def _from_record(record: np.ndarray) -> np.ndarray | ImageTokens:
+    if record.dtype.names is None:
+        return record
+    return ImageTokens(**{name: record[name] for name in record.dtype.names})
 
 
 def _checksum(digest: int, content: bytes) -> bytes:

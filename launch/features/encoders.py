@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, UInt8
 from tqdm import tqdm
 
+from bda_jax.heads.batches import concatenated
 from bda_jax.heads.fit import Inputs
 from launch.configs import OnePassConfig, RunConfig, Task
 from launch.configs.one_pass import Backbone
@@ -23,6 +24,9 @@ _CPU_BATCH = 2
 _BATCHES_PER_THREAD = 8
 """At a time. After each such round, the threads wait for the slowest."""
 _REMEMBERED_BYTES = 200 << 20
+_READ_AT_ONCE = 256
+_ENTRY_VERSION = 2
+"""Of what a cached entry holds: since 2, a batch of one image."""
 
 
 class PixelInputs:
@@ -46,15 +50,22 @@ class PixelEncoder:
         return PixelInputs(images)
 
 
+class Computed(NamedTuple):
+    """Each image's tokens as a batch of one, and whether there was room to keep them."""
+
+    tokens: list[Any]
+    is_kept: bool
+
+
 class TokenEncoder:
     """A frozen backbone. An image goes through it once, if the cache or the memory has room."""
 
     def __init__(self, backbone: Backbone, task: Task, batch_size: int) -> None:
         self.backbone, self._task, self._batch_size = backbone, task, batch_size
         self._threads = min(devices.busy_threads(), -(-batch_size // _CPU_BATCH))
-        self._identity = backbone.identity, task.image_shape
+        self._identity = _ENTRY_VERSION, backbone.identity, task.image_shape
         self._cache = TokenCache(self._identity)
-        self._remembered: dict[int, np.ndarray] = {}
+        self._remembered: dict[int, Any] = {}
 
     @functools.cached_property
     def _network(self) -> tuple[Batched, Any, Any]:
@@ -68,7 +79,7 @@ class TokenEncoder:
                 _loaded[key] = batched, weights, devices.replicate(weights)
         return _loaded[key]
 
-    def __call__(self, images: UInt8[ArrayLike, "N H W C"]) -> Array:
+    def __call__(self, images: UInt8[ArrayLike, "N H W C"]) -> Any:
         batched, weights, _ = self._network
         return self.backbone.summary(jax.jit(batched.function)(weights, images))
 
@@ -87,7 +98,7 @@ class TokenEncoder:
         with tqdm(total=len(missing), desc="Tokens", unit="image", delay=2, disable=None) as bar:
             size = self._size * _BATCHES_PER_THREAD * self._threads
             for rows in (missing[first : first + size] for first in range(0, len(missing), size)):
-                if not self.computed(images[rows], tokens.digests[rows])[1]:
+                if not self.computed(images[rows], tokens.digests[rows]).is_kept:
                     break
                 bar.update(len(rows))
         return tokens
@@ -97,22 +108,29 @@ class TokenEncoder:
         on_cpu = min(self._batch_size, _CPU_BATCH * jax.local_device_count())
         return self._batch_size if devices.has_accelerator() else on_cpu
 
-    def known(self, digest: int) -> np.ndarray | None:
+    def known(self, digest: int) -> Any:
+        """Return an image's tokens as a batch of one, or None if they were not kept."""
         found = self._remembered.get(digest)
         return self._cache.get(digest) if found is None else found
 
-    def computed(self, images: Pixels, digests: np.ndarray) -> tuple[np.ndarray, bool]:
-        """The images' tokens, and whether they were kept."""
+    def computed(self, images: Pixels, digests: np.ndarray) -> Computed:
+        """Run the backbone, and keep the tokens in the cache, or else in memory."""
         batched, _, weights = self._network
-        tokens, is_kept = batched.joined(weights, images, self._size), True
+        whole = batched.joined(weights, images, self._size)
+        tokens, is_kept = [whole[at : at + 1] for at in range(len(images))], True
+        size = sum(part.nbytes for part in jax.tree.leaves(tokens[0]))
         for digest, own in zip(digests.tolist(), tokens, strict=True):
-            if not self._cache.put(digest, own):
-                is_kept = len(self._remembered) * own.nbytes < _REMEMBERED_BYTES
-                self._remembered |= {digest: own} if is_kept else {}
-        return tokens, is_kept
+            if self._cache.put(digest, own):
+                continue
+            is_kept = len(self._remembered) * size < _REMEMBERED_BYTES
+            if is_kept:
+                self._remembered[digest] = own
+        return Computed(tokens, is_kept)
 
 
 class Tokens:
+    """An array of rows gives the `summary` of those images' tokens."""
+
     def __init__(
         self, encoder: TokenEncoder, images: Pixels, summary: Callable[[Any], Any]
     ) -> None:
@@ -122,19 +140,19 @@ class Tokens:
     def __len__(self) -> int:
         return len(self._images)
 
-    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        distinct, places = np.unique(rows, return_inverse=True)
-        parts = []
-        for some in np.array_split(distinct, len(distinct) // 256 + 1):
-            found: Any = [self._encoder.known(digest) for digest in self.digests[some].tolist()]
-            if missing := [at for at, tokens in enumerate(found) if tokens is None]:
-                again, _ = self._encoder.computed(
-                    self._images[some[missing]], self.digests[some[missing]]
-                )
-                for at, tokens in zip(missing, again, strict=True):
-                    found[at] = tokens
-            parts.append(self._summary(np.stack(found)))
-        return np.concatenate(parts)[places]
+    def __getitem__(self, rows: np.ndarray) -> Any:
+        chunks = np.array_split(rows, len(rows) // _READ_AT_ONCE + 1)
+        return concatenated(self._summary(self._read(chunk)) for chunk in chunks)
+
+    def _read(self, rows: np.ndarray) -> Any:
+        digests = self.digests[rows].tolist()
+        row_of = dict(zip(digests, rows, strict=True))
+        found = {digest: self._encoder.known(digest) for digest in row_of}
+        if missing := [digest for digest, tokens in found.items() if tokens is None]:
+            again = np.array([row_of[digest] for digest in missing])
+            computed = self._encoder.computed(self._images[again], self.digests[again])
+            found.update(zip(missing, computed.tokens, strict=True))
+        return concatenated(found[digest] for digest in digests)
 
 
 Encoder = PixelEncoder | TokenEncoder

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from bda_jax.heads import text
 from bda_jax.metrics import copies
 from launch.configs.choice import Choice
 from launch.data import arrays, decoding, sources, splits
@@ -90,16 +89,15 @@ class Pool:
         encoder = encoders.encoder_of(self.config, self.record.task)
         assert isinstance(encoder, encoders.TokenEncoder)
         pooled: Any = encoder.backbone.pooled
-        if (directions := self.config.class_directions(("thing", "other"))) is not None:
-            self.embedding_size = directions.shape[1]
         whole, thumbnails = self.vectors, []
 
         def tokens_of(rows: np.ndarray) -> Float[np.ndarray, "B L T D"]:
             pixels = self.pixels(rows.tolist())
-            tokens = encoders.Tokens(encoder, pixels, np.asarray)[np.arange(len(rows))]
-            vectors = tokens[:, -1, 0]
-            if self.embedding_size:
-                vectors = np.hstack([vectors, text.parted(tokens, self.embedding_size)[1]])
+            tokens = encoders.Tokens(encoder, pixels, lambda tokens: tokens)[np.arange(len(rows))]
+            vectors = tokens.pooled[:, -1, 0]
+            if tokens.embedding is not None:
+                self.embedding_size = tokens.embedding.shape[1]
+                vectors = np.hstack([vectors, tokens.embedding])
             nonlocal whole
             if len(whole) == 0:
                 whole = np.empty((len(self), vectors.shape[1]), np.float32)

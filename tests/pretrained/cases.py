@@ -1,9 +1,10 @@
-"""The models and images on which `transformers` and `timm` were recorded. It needs NumPy alone."""
+"""The models and images on which `transformers` and `timm` were recorded. It needs no JAX."""
 
 import json
 from pathlib import Path
 
 import numpy as np
+from safetensors.numpy import save_file
 
 FOLDER = Path(__file__).parent
 _TINY = {
@@ -59,6 +60,31 @@ def random_arrays(case, shapes=None):
             values = random.uniform(-1, 1, shape) * (3 / fan_in) ** 0.5
         arrays[name] = np.asarray(values, np.float32)
     return arrays
+
+
+def write_siglip(folder):
+    """The tiny SigLIP, as the files of a model on the Hub."""
+    text, end = (
+        {"Sequence": {"id": "A", "type_id": 0}},
+        {"SpecialToken": {"id": "</s>", "type_id": 0}},
+    )
+    vocabulary = {word: index for index, word in enumerate(WORDS)}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [],
+        "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "<unk>"},
+        "pre_tokenizer": {"type": "WhitespaceSplit"},
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": [text, end],
+            "pair": [text, end],
+            "special_tokens": {"</s>": {"id": "</s>", "ids": [1], "tokens": ["</s>"]}},
+        },
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (folder / "tokenizer_config.json").write_text('{"pad_token": "</s>"}')
+    (folder / "config.json").write_text(json.dumps(RANDOM["siglip"]))
+    save_file(random_arrays("siglip"), folder / "model.safetensors")
 
 
 def excerpt(layers):

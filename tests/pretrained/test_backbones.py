@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
-from safetensors.numpy import save_file
 
 from bda_jax import nets
 from launch import predictor
@@ -41,27 +40,7 @@ def test_published_weights_give_what_pytorch_gave(name):
 
 @pytest.fixture
 def tiny_siglip(tmp_path):
-    text, end = (
-        {"Sequence": {"id": "A", "type_id": 0}},
-        {"SpecialToken": {"id": "</s>", "type_id": 0}},
-    )
-    vocabulary = {word: index for index, word in enumerate(cases.WORDS)}
-    tokenizer = {
-        "version": "1.0",
-        "added_tokens": [],
-        "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "<unk>"},
-        "pre_tokenizer": {"type": "WhitespaceSplit"},
-        "post_processor": {
-            "type": "TemplateProcessing",
-            "single": [text, end],
-            "pair": [text, end],
-            "special_tokens": {"</s>": {"id": "</s>", "ids": [1], "tokens": ["</s>"]}},
-        },
-    }
-    (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
-    (tmp_path / "tokenizer_config.json").write_text('{"pad_token": "</s>"}')
-    (tmp_path / "config.json").write_text(json.dumps(cases.RANDOM["siglip"]))
-    save_file(cases.random_arrays("siglip"), tmp_path / "model.safetensors")
+    cases.write_siglip(tmp_path)
     return str(tmp_path)
 
 

@@ -45,8 +45,8 @@ def marked(labels, seed=0):
 
 def rare_tokens(labels, seed=0):
     images, places = marked(labels, seed)
-    features = jax.jit(nets.token_features(Pixels(), resolution=48, rare_patches=True))
-    return np.asarray(features({}, images)), places
+    features = jax.jit(nets.image_tokens(Pixels(), resolution=48))
+    return jax.device_get(features({}, images)), places
 
 
 def peaks(maps):
@@ -58,15 +58,15 @@ LABELS = np.arange(30) % 3
 
 @pytest.fixture(scope="module")
 def rare():
-    return heads.token_gp(rare_tokens(LABELS)[0], LABELS, rare_patches=True)
+    return heads.token_gp(rare_tokens(LABELS)[0], LABELS)
 
 
 def test_rare_patches_show_a_mark_that_pooling_hides(rare):
     x, places = rare_tokens(LABELS, seed=1)
-    pooled = heads.token_gp(rare.posterior.inputs[:, :, :17], LABELS)
+    pooled = heads.token_gp(rare.posterior.inputs.pooled, LABELS)
     log_probs = jax.jit(lambda fit, x: fit.log_probs(x))
     assert (log_probs(rare, x).argmax(1) == LABELS).all()
-    assert np.mean(log_probs(pooled, x[:, :, :17]).argmax(1) == LABELS) < 0.8
+    assert np.mean(log_probs(pooled, x.pooled).argmax(1) == LABELS) < 0.8
     maps = support.support_maps(rare, x, LABELS, np.zeros((30, 30), bool), (12, 12))
     np.testing.assert_array_equal(peaks(maps)[LABELS > 0], places[LABELS > 0])
 
@@ -82,23 +82,23 @@ def test_the_kernel_is_a_covariance_and_the_sum_of_its_parts(rare):
     np.testing.assert_allclose(terms @ weights, gram, rtol=1e-5)
     of_class = terms[..., :12:3] @ weights[:12:3]
     np.testing.assert_allclose(parts.sum(axis=1) + of_class, gram, rtol=1e-5)
-    with pytest.raises(ValueError, match="rare_patches=True"):
-        kernels.RarePatchKernel(x[:, :, :17])
+    with pytest.raises(ValueError, match="no distinct patches"):
+        kernels.RarePatchKernel(x.pooled)
 
 
 def test_the_evidence_drops_rare_patches_that_say_nothing(rare):
-    x = rare_tokens(0 * LABELS)[0].copy()
-    x[:, :, :17] += np.eye(48, dtype="f4")[LABELS, None, None]
+    x = jax.tree.map(np.copy, rare_tokens(0 * LABELS)[0])
+    x.pooled[:] += np.eye(48, dtype="f4")[LABELS, None, None]
     with_them, without = (
-        heads.token_gp(x, LABELS, rare_patches=True),
-        heads.token_gp(x[:, :, :17], LABELS),
+        heads.token_gp(x, LABELS),
+        heads.token_gp(x.pooled, LABELS),
     )
     np.testing.assert_allclose(with_them.left_out.log_probs, without.left_out.log_probs, atol=1e-2)
 
 
 def test_an_objects_further_images_leave_the_kernels_weights_alone(rare):
     rows = np.repeat(np.arange(30), 3)
-    fit = heads.token_gp(rare.posterior.inputs[rows], LABELS[rows], groups=rows, rare_patches=True)
+    fit = heads.token_gp(rare.posterior.inputs[rows], LABELS[rows], groups=rows)
     noises = (each.posterior.prior.noise_variance for each in (fit, rare))
     np.testing.assert_allclose(*noises, rtol=0.3)
     x = rare_tokens(LABELS, seed=1)[0]
@@ -107,7 +107,7 @@ def test_an_objects_further_images_leave_the_kernels_weights_alone(rare):
 
 @pytest.mark.parametrize("num_inducing", [12, 30])
 def test_a_few_large_groups_still_give_the_kernel_every_image(rare, num_inducing):
-    x, groups = rare.posterior.inputs[:, :, :17], np.arange(30) // 15
+    x, groups = rare.posterior.inputs.pooled, np.arange(30) // 15
     fits = (heads.token_gp(x, LABELS, groups=g, num_inducing=num_inducing) for g in (groups, None))
     found, expected = (
         getattr(fit.posterior, "prior", None) or fit.posterior.features for fit in fits

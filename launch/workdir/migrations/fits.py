@@ -1,6 +1,7 @@
 """Closed-form fits and references, as earlier releases saved them."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,10 +12,15 @@ from bda_jax import heads
 from bda_jax.gp import ExactGP, ExactPosterior, SparsePosterior
 from bda_jax.gp.features import Features
 from bda_jax.gp.link import ClassLink
-from bda_jax.heads import pool, probe, sparse, tokens
-from bda_jax.kernels import TokenKernel
+from bda_jax.heads import pool, probe, sparse, text, tokens
+from bda_jax.kernels import ImageTokens, RarePatchKernel, TokenKernel
+from bda_jax.kernels.pytree import PyTree
 from launch.configs import Task
 from launch.workdir.reference import Fitted, HeldOutImages, Reference
+
+_PATCH_ROWS = 16
+"""In format 3, each layer's pooled tokens were followed by this many rows of distinct patches, a
+row of their places, and the rows of any embedding."""
 
 
 def reference(saved: Any) -> Reference:
@@ -100,5 +106,46 @@ def fitted(arrays: Mapping[str, Any], config: Any, task: Task) -> Fitted:
 
 
 def upgraded(fit: heads.Fit) -> heads.Fit:
-    """Return a fit that any release saved or pickled in today's form."""
-    return fit
+    """Return a fit that any release saved or pickled in today's form. Today's stay as they are."""
+    if not isinstance(fit, tokens.TokenFit | tokens.SparseTokenFit):
+        return fit
+    # The twins that format 3 found in a fit are among the groups of its reference too.
+    return _without(fit, "repeats").replace(posterior=_upgraded_posterior(fit.posterior))
+
+
+def _without(tree: Any, name: str) -> Any:
+    copy = tree.replace()
+    vars(copy).pop(name, None)
+    return copy
+
+
+def _upgraded_posterior(posterior: Any) -> PyTree:
+    if isinstance(posterior, text.WithPriorMean):
+        return posterior.replace(residual=_upgraded_posterior(posterior.residual))
+    if isinstance(posterior, pool.SelfTrained):
+        landmarks = _named(posterior.landmarks, posterior.prior.kernel)
+        labelled = _upgraded_posterior(posterior.labelled)
+        return posterior.replace(labelled=labelled, landmarks=landmarks)
+    if isinstance(posterior, SparsePosterior):
+        features = posterior.features
+        inducing = _named(features.inducing, features.kernel)
+        return posterior.replace(features=features.replace(inducing=inducing))
+    return posterior.replace(inputs=_named(posterior.inputs, posterior.prior.kernel))
+
+
+def _named(rows: Any, kernel: Any) -> Any:
+    """Take apart the one array in which format 3 kept the tokens that `kernel` reads."""
+    if isinstance(rows, ImageTokens) or isinstance(kernel, TokenKernel):
+        return rows
+    count, layers, _, width = rows.shape
+    patches = places = embedding = None
+    if isinstance(kernel, text.EmbeddingKernel):
+        size = np.size(kernel.centre)
+        extra = math.ceil(size / (layers * width))
+        embedding = rows[:, :, -extra:].reshape(count, -1)[:, :size]
+        rows, kernel = rows[:, :, :-extra], kernel.tokens
+    if isinstance(kernel, RarePatchKernel):
+        places = rows[:, :, -1, :_PATCH_ROWS].reshape(count, -1, 2)
+        patches = rows[:, :, -1 - _PATCH_ROWS : -1].reshape(count, -1, 2, width)
+        rows = rows[:, :, : -1 - _PATCH_ROWS]
+    return ImageTokens(rows, patches, places, embedding)
