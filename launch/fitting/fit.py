@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from bda_jax.heads import Fit
 from bda_jax.metrics import copies
 from launch.configs.one_pass import TrainingSet
 from launch.data import grouping
@@ -26,15 +25,6 @@ def grouped(data: Dataset, encoder: Encoder) -> Dataset:
         return data
     tokens = encoder.tokens(data.column("images"), pooled)
     train, val, test = grouping.with_copies(data[:3], copies.token_copies(tokens))
-    return data._replace(train=train, val=val, test=test)
-
-
-def with_twins(data: Dataset, fit: Fit | None) -> Dataset:
-    """With the repeats that a fit to these data found, so that every score counts them once."""
-    if fit is None or (twins := fit.twins()) is None:
-        return data
-    others = len(twins) + np.arange(len(data.val) + len(data.test))
-    train, val, test = grouping.joined(data[:3], np.append(twins, others))
     return data._replace(train=train, val=val, test=test)
 
 
@@ -73,7 +63,6 @@ def is_current(last: SavedFit, data: Dataset) -> bool:
     """Whether a new fit would be the same. If not, it says what has changed."""
     before, now, seen = last.description, data.description, last.reference
     assert seen is not None
-    data = with_twins(data, last.fitted.fit if before == now else None)
     digests, labels, groups = (data.column(name) for name in ("digests", "labels", "groups"))
     if before == now and seen.groups is not None and np.array_equal(seen.groups, groups):
         return True

@@ -68,7 +68,8 @@ def total(
     def batch(step: int) -> tuple[np.ndarray, np.ndarray]:
         rows = devices.own(devices.deal(np.arange(len(labels))[step * size :][:size], size))
         x = inputs[rows.ravel() % len(labels)]
-        return x.reshape(*rows.shape, *x.shape[1:]), np.where(rows < 0, -1, labels[rows])
+        x = jax.tree.map(lambda part: part.reshape(*rows.shape, *part.shape[1:]), x)
+        return x, np.where(rows < 0, -1, labels[rows])
 
     first = batch(0)
     shapes = jax.eval_shape(function, model, first[0][0], first[1][0])

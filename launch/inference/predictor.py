@@ -147,7 +147,7 @@ class Predictor:
     def grouped(self, own: Dataset) -> Dataset:
         """The run's data, with all the groups that it was given or found."""
         if self.saved_reference is None or (groups := self.saved_reference.groups) is None:
-            return fitting.with_twins(fitting.grouped(own, self.encoder), self.fit)
+            return fitting.grouped(own, self.encoder)
         train, val, test = grouping.joined(own[:3], groups)
         return own._replace(train=train, val=val, test=test)
 

@@ -45,7 +45,7 @@ def zero_shot(vectors: Float[np.ndarray, "N D"], directions: Any) -> Any:
     """`text.zero_shot` of vectors that end in their embeddings; None without `directions`."""
     if directions is None:
         return None
-    return text.zero_shot(vectors[:, None, None, -directions.shape[1] :], directions)
+    return text.zero_shot(vectors[:, -directions.shape[1] :], directions)
 
 
 def guessed(

@@ -103,7 +103,7 @@ def _fitted(
         fitted = fitting.fit(run, data, encoder, workdir, (started, begun))
     predictor = Predictor(run, fitted)
     predictor.encoder = encoder
-    return predictor, fitting.with_twins(data, fitted.fit)
+    return predictor, data
 
 
 def _trained(run: Record, data: Dataset, workdir: Workdir | None, started: float) -> Predictor:

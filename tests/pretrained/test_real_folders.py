@@ -111,7 +111,6 @@ def test_a_class_with_a_fiftieth_of_the_labels_is_learned_and_not_called_wrong(s
 
 
 def test_decisions_need_enough_labels_and_send_novel_images_to_review(settings, tmp_path, capsys):
-    """The tiny backbone sees few differences within a class, so some images count as twins."""
     labels = np.arange(141) % 3
     images = np.uint8(objects(141) // 3 + 150 * np.eye(3)[labels, None, None])
     ImageClassifier(settings=settings).fit(images[:111], labels[:111]).save(tmp_path / "run")
