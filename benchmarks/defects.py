@@ -140,8 +140,12 @@ def false_alarms(table: Table, seed: int) -> dict[str, float]:
     novelty, _ = _each(
         _latent, fit, table.tokens(np.random.RandomState(seed).permutation(others)[:30])
     )
-    threshold = metrics.conformal_quantile(fit.held_out().variance, 1 - RATE)
-    return {"false alarms at a rate of 10%": np.mean(novelty > threshold)}
+    kept = np.delete(fit.held_out().variance, fit.outliers)
+    threshold = metrics.conformal_quantile(kept, 1 - RATE)
+    return {
+        "false alarms at a rate of 10%": np.mean(novelty > threshold),
+        "clean sets that lose an image": float(len(fit.outliers) > 0),
+    }
 
 
 def show(draws: list[dict[str, float]]) -> None:

@@ -15,7 +15,10 @@ from bda_jax import heads
 from bda_jax.heads import tokens as token_head
 from bda_jax.heads.batches import in_batches, in_tiles
 from bda_jax.heads.evidence import maximise_evidence
+from bda_jax.heads.exact import exact_fit
 from bda_jax.heads.fit import Labelling
+from bda_jax.heads.observations import Direct
+from bda_jax.heads.pool import can_guide, self_trained
 from bda_jax.kernels import Kernel, TokenKernel
 from benchmarks import few_labels
 from launch.configs import pretrained
@@ -118,8 +121,10 @@ class Set:
             )
             gram, inputs = self.terms @ weights, np.float32(np.arange(len(self.labels))[:, None])
             rest = inputs[np.setdiff1d(pool, rows)]
-            given = inputs[rows], gram[own], noise, labelling, rest, None
-            fit = token_head._exact_fit(Lookup(gram), *given)
+            observations = Direct(labelling.targets, noise)
+            fit = exact_fit(Lookup(gram), inputs[rows], gram[own], observations, labelling)
+            if can_guide(fit, labelling):
+                fit = self_trained(fit, gram[own], observations, labelling, rest)
         return present[in_batches(_log_probs, fit, inputs, self.test).argmax(axis=1)]
 
     def drawn_pool(self, is_skewed: bool, seed: int) -> np.ndarray:

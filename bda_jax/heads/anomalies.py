@@ -1,6 +1,7 @@
 """Anomalies from normal images alone: a GP's posterior variance at each patch."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,18 +9,26 @@ import numpy as np
 import scipy
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from bda_jax._core.groups import numbered
+from bda_jax._core.groups import Groups, numbered
 from bda_jax.gp.exact import ExactGP, ExactPosterior
 from bda_jax.gp.held_out import downdate
 from bda_jax.heads.exact import solved
 from bda_jax.heads.fit import Fit, HeldOut, Inputs, Support
 from bda_jax.interfaces import Moments
 from bda_jax.kernels import RBF
-from bda_jax.kernels.rare_patches import farthest_points, unit
+from bda_jax.kernels.distances import matmul
+from bda_jax.kernels.rare_patches import distinct_weights, unit
 
 _MOST_IMAGES = 64
 _NOISE = 0.01
 _PEAK_PATCHES = 2
+_FEWEST_GROUPS = 8
+"""With fewer, the median and the spread of the scores say too little to set an image aside."""
+_OUTLIER_DEVIATIONS, _MAD_TO_DEVIATION = 3.5, 1.4826
+"""The modified z score's usual limit (Iglewicz and Hoaglin, 1993)."""
+_LEAST_DISTANCE = 1e-3
+_LEAST_DEVIATION = 0.1
+"""Of the log scores, so that in a very uniform set a slight difference makes no outlier."""
 
 
 class AnomalyFit(Fit):
@@ -27,9 +36,12 @@ class AnomalyFit(Fit):
 
     Attributes:
         owners: The training image of each of the posterior's patches.
+        outliers: The training images that look defective, in rising order. The GP holds none of
+            their patches. `held_out` still scores them, and a threshold must leave them out.
     """
 
     owners: Int[np.ndarray, " M"]
+    outliers: Int[np.ndarray, " O"]
 
     def maps(self, x: ArrayLike) -> Float[Array, "N h w"]:
         """The variance at each patch, from 0 for a familiar one to 1."""
@@ -84,17 +96,84 @@ def _novelty(variances: Float[ArrayLike, "h w"]) -> Float[Array, ""]:
     return jax.lax.top_k(jnp.ravel(variances), min(_PEAK_PATCHES, jnp.size(variances)))[0].mean()
 
 
-@jax.jit(static_argnums=1)
-def _distinct(image: Array, count: int) -> tuple[Array, Array]:
-    """Some patches of norm 1, and the mean of all."""
+class _Bank(NamedTuple):
+    """Patches of norm 1, the image of each, and the total variance of all those images' patches."""
+
+    patches: Float[np.ndarray, "M D"]
+    owners: Int[np.ndarray, " M"]
+    variance: float
+
+
+@jax.jit(static_argnums=2)
+def _sample(image: Array, shuffled: Int[Array, " P"], count: int) -> tuple[Array, Array]:
+    """Return up to `count` patches of norm 1, and the mean of all.
+
+    Half are the most distinct. Those alone would leave plain surfaces unfamiliar, so the others are
+    the first of the `shuffled` places.
+    """
     x = unit(jax.lax.collapse(image, 0, 2))
-    return x[farthest_points(x, count)], x.mean(axis=0)
+    if count >= len(x):
+        return x, x.mean(axis=0)
+    distinct = unit(matmul(distinct_weights(x, count - count // 2), x))
+    return jnp.concatenate([distinct, x[shuffled[: count // 2]]]), x.mean(axis=0)
+
+
+def _bank(patches: Inputs, rows: Int[np.ndarray, " R"], groups: Groups, size: int) -> _Bank:
+    """Return up to `size` patches, in equal numbers from up to 64 of those rows."""
+    # One image of each group comes before any group's second.
+    shuffled = np.random.RandomState(0).permutation(len(rows))
+    numbers = groups[rows]
+    by_group = shuffled[np.argsort(numbers[shuffled], kind="stable")]
+    turn = np.arange(len(rows)) - np.searchsorted(numbers[by_group], numbers[by_group])
+    held = rows[by_group[np.lexsort([shuffled, turn])][:_MOST_IMAGES]]
+    each, found, random = math.ceil(size / len(held)), [], np.random.RandomState(0)
+    for row in held[:, None]:
+        image = patches[row][0]
+        places = random.permutation(image.shape[0] * image.shape[1])
+        found.append(jax.device_get(_sample(image, places, each)))
+    chosen, means = map(np.array, zip(*found, strict=True))
+    kept = chosen.swapaxes(0, 1).reshape(-1, chosen.shape[2])[:size]
+    return _Bank(kept, np.resize(held, len(kept)), float(1 - np.sum(means.mean(axis=0) ** 2)))
+
+
+def _outliers(
+    patches: Inputs, bank: _Bank, groups: Groups, max_contamination: float
+) -> Int[np.ndarray, " O"]:
+    """Return the images with a patch that is far from most groups' patches.
+
+    A patch's distance is to its nearest in each other group. The nearest groups are skipped, since
+    they may share its defect. An outlier's log distance is far above the images' median.
+    """
+    by_group = np.argsort(groups[bank.owners], kind="stable")
+    held_groups, starts = np.unique(groups[bank.owners][by_group], return_index=True)
+    skipped = int(max_contamination * len(held_groups))
+    if len(held_groups) < _FEWEST_GROUPS or skipped == 0:
+        return np.zeros(0, int)
+    references, scores = jax.device_put(bank.patches[by_group]), np.empty(len(groups))
+    for row, group in enumerate(groups):
+        cosines = np.asarray(_cosines(patches[np.array([row])][0], references))
+        nearest = np.maximum.reduceat(cosines, starts, axis=1)[:, held_groups != group]
+        distances = np.sort(1 - nearest, axis=1)[:, skipped]
+        scores[row] = np.log(max(np.sort(distances)[-_PEAK_PATCHES:].mean(), _LEAST_DISTANCE))
+    excess = scores - np.median(scores)
+    deviation = max(_MAD_TO_DEVIATION * np.median(abs(excess)), _LEAST_DEVIATION)
+    highest = np.argsort(-scores)[: int(max_contamination * len(scores))]
+    return np.sort(highest[excess[highest] > _OUTLIER_DEVIATIONS * deviation])
+
+
+@jax.jit
+def _cosines(image: Array, references: Array) -> Float[Array, "P M"]:
+    return matmul(unit(jax.lax.collapse(image, 0, 2)), references.T)
 
 
 def anomaly_gp(
-    patches: Inputs, *, groups: ArrayLike | None = None, num_patches: int = 2048
+    patches: Inputs,
+    *,
+    groups: ArrayLike | None = None,
+    num_patches: int = 2048,
+    max_contamination: float = 0.25,
 ) -> AnomalyFit:
-    """An exact GP on the most distinct patches of each of up to 64 normal images.
+    """An exact GP on distinct and on random patches from each of up to 64 normal images.
 
     Tokens are scaled to a norm of 1, and the RBF's squared lengthscale is half their variance.
 
@@ -102,25 +181,22 @@ def anomaly_gp(
         patches: [N, h, w, D], as `nets.patch_features` gives them.
         groups: Each image's. The held-out variance, an image's novelty, leaves out its whole group.
         num_patches: The most that the GP holds.
+        max_contamination: The largest fraction of the images to set aside as `outliers`.
     """
     rows, numbers = np.arange(len(patches)), numbered(groups, len(patches))
-    if len(rows) == 0 or len(shape := np.shape(patches[rows[:1]])) != 4:
+    if len(rows) == 0 or np.ndim(patches[rows[:1]]) != 4:
         raise ValueError("expected the patch tokens [N, h, w, D] of at least one image")
-    # One image of each group comes before any group's second.
-    shuffled = np.random.RandomState(0).permutation(rows)
-    by_group = shuffled[np.argsort(numbers[shuffled], kind="stable")]
-    turn = rows - np.searchsorted(numbers[by_group], numbers[by_group])
-    held = by_group[np.lexsort([shuffled, turn])][:_MOST_IMAGES]
-    # A power of 2 seldom changes in a refit, which then compiles nothing.
-    each = min(1 << (num_patches // len(held)).bit_length(), shape[1] * shape[2])
-    found: Any = jax.device_get([_distinct(patches[row][0], each) for row in held[:, None]])
-    chosen, means = map(np.array, zip(*found, strict=True))
-    z = chosen.swapaxes(0, 1).reshape(-1, shape[3])[:num_patches]
-    kernel = RBF(1.0, np.sqrt(max(1 - np.sum(means.mean(axis=0) ** 2), 1e-2) / 2))
+    if not 0 <= max_contamination < 0.5:
+        raise ValueError(f"expected a max_contamination in [0, 0.5), given {max_contamination}")
+    bank = _bank(patches, rows, numbers, num_patches)
+    outliers = _outliers(patches, bank, numbers, max_contamination)
+    if len(outliers):
+        bank = _bank(patches, np.delete(rows, outliers), numbers, num_patches)
+    z, kernel = bank.patches, RBF(1.0, np.sqrt(max(bank.variance, 1e-2) / 2))
     zeros: Any = np.zeros((len(z), 1), np.float32)
     factor = solved(np.asarray(kernel(z, z)) + _NOISE * np.eye(len(z)), zeros).factor
     posterior = ExactPosterior(jax.device_get(ExactGP(kernel, _NOISE)), z, zeros, factor, zeros)
-    fit = AnomalyFit(posterior, None, None, None, np.resize(held, len(z)))  # type: ignore[arg-type]
+    fit = AnomalyFit(posterior, None, None, None, bank.owners, outliers)  # type: ignore[arg-type]
     maps = (fit.explained(patches[row][0], numbers == numbers[row])[0] for row in rows[:, None])
     novelty = np.array([_novelty(one) for one in maps])
     return fit.replace(left_out=HeldOut(rows, np.zeros((len(rows), 1), np.float32), novelty))

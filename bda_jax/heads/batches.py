@@ -51,6 +51,19 @@ def in_batches(
     return jax.tree.map(lambda whole: whole[: len(rows)], joined)
 
 
+class Mapped:
+    """`function(model, inputs[rows])`, computed when an array of rows indexes it."""
+
+    def __init__(self, function: Callable[..., Any], model: Any, inputs: Inputs) -> None:
+        self._function, self._model, self._inputs = function, jax.device_put(model), inputs
+
+    def __len__(self) -> int:
+        return len(self._inputs)
+
+    def __getitem__(self, rows: Int[np.ndarray, " N"]) -> Any:
+        return in_batches(self._function, self._model, self._inputs, rows)
+
+
 def in_tiles(
     function: Callable[..., Any], kernel: Any, x: Inputs, y: Inputs | None = None
 ) -> Float[np.ndarray, "N M ..."]:

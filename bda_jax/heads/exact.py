@@ -8,8 +8,9 @@ from jaxtyping import Float
 
 from bda_jax.gp import exact
 from bda_jax.gp.exact import ExactGP, ExactPosterior, Solution
-from bda_jax.gp.held_out import blocks_of, leave_groups_out
+from bda_jax.gp.held_out import leave_groups_out
 from bda_jax.heads.fit import Fit, Labelling
+from bda_jax.heads.observations import Observations
 
 _solve = jax.jit(exact.solve)
 _PADDING = 128
@@ -29,15 +30,21 @@ def solved(covariance: Float[np.ndarray, "N N"], targets: Float[np.ndarray, "N K
 def exact_fit(
     kernel: Any,
     inputs: Any,
-    gram: Float[np.ndarray, "N N"],
-    noise: float,
+    gram: Float[np.ndarray, "M M"],
+    observations: Observations,
     labelling: Labelling,
 ) -> Fit:
-    """The fit for `gram`, which is `kernel(inputs, inputs)`, and this noise variance."""
-    targets, rows = labelling.targets, np.arange(len(gram))
-    factor, alpha, precision, log_evidence = solved(gram + noise * np.eye(len(gram)), targets)
-    mean, variance = leave_groups_out(targets, alpha, blocks_of(precision), labelling.groups)
+    """Return the fit to `observations` at `inputs`, for `gram` = `kernel(inputs, inputs)`."""
+    observed, noise = observations.observed(), observations.noise
+    factor, alpha, precision, log_evidence = solved(gram + observed.noise, observed.targets)
+    mean, variance = leave_groups_out(
+        labelling.targets,
+        observations.example_alpha(alpha),
+        observations.example_precision(precision),
+        labelling.groups,
+    )
     moments = exact.moments(mean + labelling.prior_mean, variance - noise)
+    link, held_out = labelling.calibrated(np.arange(len(labelling.labels)), *moments)
     prior = ExactGP(kernel, noise, num_classes=labelling.num_classes)
-    posterior = ExactPosterior(jax.device_get(prior), inputs, targets, factor, alpha)
-    return Fit(posterior, *labelling.calibrated(rows, *moments), log_evidence)
+    posterior = ExactPosterior(jax.device_get(prior), inputs, observed.targets, factor, alpha)
+    return Fit(posterior, link, held_out, log_evidence + observed.log_offset)

@@ -34,7 +34,7 @@ class Support(NamedTuple):
 
     Attributes:
         maps: Over the whole image: how unusual each place is, or its support for a class.
-        weights: Each training example's weight in the prediction; None for a sparse GP.
+        weights: Each training example's weight in the prediction, or None if it is not known.
     """
 
     maps: Float[np.ndarray, "B h w"]
@@ -108,7 +108,8 @@ class Labelling(NamedTuple):
         link = fit_link(
             mean[fair],
             None if variance is None else variance[fair],
-            *self.take(rows[fair])[:2],
+            self.labels[rows[fair]],
+            self.groups[rows[fair]],
             np.bincount(self.labels, minlength=self.num_classes),
             equal_recall=self.equal_recall,
             scale=1.0 if variance is None else None,
@@ -170,9 +171,9 @@ class Fit(PyTree):
         raise NotImplementedError
 
     def held_out(self) -> HeldOut:
-        """Every training example's, or for a sparse GP those of about 2,000."""
+        """Every training example's, or for `sparse_gp` those of about 2,000."""
         return self.left_out
 
     def all_held_out(self, inputs: Inputs, labels: ArrayLike, groups: ArrayLike) -> HeldOut:
-        """Every training example's, given the training set again. A sparse GP makes a pass."""
+        """Every training example's, given the training set again. `sparse_gp` makes a pass."""
         return self.left_out

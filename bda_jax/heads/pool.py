@@ -1,18 +1,19 @@
-"""EM for the missing labels of an exact GP classifier, at a cost linear in their number."""
+"""EM for the missing labels of a GP classifier, at a cost linear in their number."""
 
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import scipy
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from bda_jax._core.groups import can_be_held_out, folds, shares
 from bda_jax.gp.exact import ExactGP, ExactPosterior, moments
-from bda_jax.gp.held_out import blocks_of, leave_groups_out
+from bda_jax.gp.held_out import leave_groups_out
 from bda_jax.heads.batches import concatenated, covariance, in_tiles, taken
 from bda_jax.heads.exact import solved
 from bda_jax.heads.fit import Fit, Inputs, Labelling
+from bda_jax.heads.observations import Observations
 from bda_jax.kernels.distances import matmul
 from bda_jax.kernels.pytree import PyTree
 
@@ -27,8 +28,6 @@ _BALANCING_STEPS = 2
 """Sinkhorn's iteration is stopped early, since the pool's frequencies are only an estimate."""
 _LUCK = 0.07
 _JITTER = 1e-3
-_ABSENT = 1e6
-"""A noise variance under which a label counts for nothing."""
 
 
 class SelfTrained(PyTree):
@@ -49,7 +48,7 @@ class SelfTrained(PyTree):
 
 def can_guide(fit: Fit, labelling: Labelling) -> bool:
     """False if the held-out predictions are no better than chance, so EM would only add noise."""
-    is_fair, weights = can_be_held_out(*labelling[:2]), shares(labelling.groups)
+    is_fair, weights = can_be_held_out(labelling.labels, labelling.groups), shares(labelling.groups)
     is_right = fit.left_out.log_probs.argmax(axis=1) == labelling.labels
     right, wrong = (weights[is_fair & part].sum() for part in (is_right, ~is_right))
     by_luck = (
@@ -62,31 +61,31 @@ def can_guide(fit: Fit, labelling: Labelling) -> bool:
 
 def self_trained(
     fit: Fit,
-    gram: Float[np.ndarray, "N N"],
+    gram: Float[np.ndarray, "M M"],
+    observations: Observations,
     labelling: Labelling,
     pool: Inputs,
     prior_mean: Any = 0.0,
 ) -> Fit:
     """`fit`, with its mean given the `pool` too, whose labels are inferred around `prior_mean`.
 
-    The mean lies in the span of the labelled examples and up to 512 of the pool's. A held-out
+    The mean lies in the span of the fit's own inputs and up to 512 of the pool's. A held-out
     prediction comes from an EM that never saw the example's fold.
     """
     kernel, inputs = fit.posterior.prior.kernel, fit.posterior.inputs
-    noise = float(fit.posterior.prior.noise_variance)
     chosen = np.sort(np.random.RandomState(0).permutation(len(pool))[:_MOST_LANDMARKS])
     landmarks = taken(pool, chosen)
     cross = in_tiles(covariance, kernel, pool, concatenated([inputs, landmarks]))
     alpha: Any
-    alpha, mean = inferred(gram, noise, cross, chosen, labelling, prior_mean)
+    alpha, mean = inferred(gram, observations, cross, chosen, labelling, prior_mean)
     held_out = moments(mean + labelling.prior_mean, fit.left_out.variance)
     calibration = labelling.calibrated(fit.left_out.rows, *held_out)
     return Fit(SelfTrained(fit.posterior, landmarks, alpha), *calibration, fit.log_evidence)
 
 
 def inferred(
-    gram: Float[np.ndarray, "N N"],
-    noise: float,
+    gram: Float[np.ndarray, "M M"],
+    observations: Observations,
     cross: Float[np.ndarray, "U Z"],
     landmarks: np.ndarray,
     labelling: Labelling,
@@ -99,7 +98,7 @@ def inferred(
     weights on the features psi = R^-1 k(Z, x), with R R^T = Kzz + Kzu Kuz / s, are N(psi^T T / s,
     I). The labels then condition that as an exact GP, so only they differ between folds.
     """
-    count, targets = len(gram), labelling.targets
+    count, noise = len(gram), observations.noise
     of_labelled = np.hstack([gram, cross[landmarks, :count].T])
     among = np.vstack([of_labelled, cross[landmarks]]).astype(np.float64)
     pool_noise = noise + _NOISE * (among.diagonal().mean() - among.mean())
@@ -108,19 +107,15 @@ def inferred(
         among += np.matmul(part.T, part, dtype=np.float64) / pool_noise
     inverse = scipy.linalg.inv(scipy.linalg.cholesky(among)).astype(np.float32)
     known, unknown = of_labelled @ inverse, cross @ inverse
-    prior, between, spread = (
-        known @ known.T + noise * np.eye(count),
-        unknown @ known.T,
-        np.sum(unknown**2, axis=1),
-    )
+    prior, between, spread = known @ known.T, unknown @ known.T, np.sum(unknown**2, axis=1)
 
-    def em(is_absent: np.ndarray) -> Float[np.ndarray, "Z K"]:
+    def em(is_absent: Bool[np.ndarray, " N"]) -> Float[np.ndarray, "Z K"]:
         """The weights' mean given the pool's inferred labels alone."""
-        absent = np.diag(_ABSENT * is_absent)
-        precision = solved(prior + absent, targets).precision
+        targets, label_noise, _ = observations.observed(is_absent)
+        precision = solved(prior + label_noise, targets).precision
         leverage = (spread - np.sum(between @ precision * between, axis=1)) / pool_noise
         rest = np.maximum(1 - leverage, 1e-3)[:, None, None]
-        mean: Any = cross[:, :count] @ solved(gram + noise * np.eye(count) + absent, targets).alpha
+        mean: Any = cross[:, :count] @ solved(gram + label_noise, targets).alpha
         counts = np.bincount(labelling.labels[~is_absent], minlength=labelling.num_classes)
         for _ in range(_ITERATIONS):
             guesses = _probabilities(mean + prior_mean, counts) - 1 / len(counts) - prior_mean
@@ -129,13 +124,17 @@ def inferred(
             mean, _ = leave_groups_out(guesses, guesses - mean, lambda at: rest[at[:, 0]], None)
         return weights
 
-    precision, held_out = solved(prior, targets).precision, np.empty_like(targets)
-    fold_of = folds(*labelling[:2], _FOLDS)
+    targets, label_noise, _ = observations.observed()
+    precision = solved(prior + label_noise, targets).precision
+    fold_of = folds(labelling.labels, labelling.groups, _FOLDS)
+    alpha = np.empty_like(labelling.targets)
     for fold in np.unique(fold_of):
-        alpha = precision @ (targets - known @ em(is_out := fold_of == fold))
-        means, _ = leave_groups_out(targets, alpha, blocks_of(precision), labelling.groups)
-        held_out[is_out] = np.asarray(means)[is_out]
-    weights = em(np.zeros(count, bool))
+        is_out = fold_of == fold
+        of_fold = observations.example_alpha(precision @ (targets - known @ em(is_out)))
+        alpha[is_out] = of_fold[is_out]
+    blocks = observations.example_precision(precision)
+    held_out: Any = leave_groups_out(labelling.targets, alpha, blocks, labelling.groups)[0]
+    weights = em(np.zeros(len(fold_of), bool))
     return inverse @ (weights + known.T @ (precision @ (targets - known @ weights))), held_out
 
 

@@ -81,12 +81,13 @@ def linear_probe(
     mean, spread = inputs.mean(0), np.where(np.ptp(inputs, 0) > 0, inputs.std(0), np.inf)
     x, rows = (inputs - mean) / spread, np.arange(len(inputs))
     logits = np.zeros((len(penalties), len(x), labelling.num_classes), np.float32)
-    fold_of = grouping.folds(*labelling[:2], folds)
+    fold_of = grouping.folds(labelling.labels, labelling.groups, folds)
     for fold in np.unique(fold_of):
         kept, left_out = rows[fold_of != fold], rows[fold_of == fold]
         for at, (weights, bias) in enumerate(_path(x[kept], labelling.take(kept), penalties)):
             logits[at, left_out] = x[left_out] @ weights + bias
-    counted = grouping.can_be_held_out(*labelling[:2]) * grouping.shares(labelling.groups)
+    is_fair = grouping.can_be_held_out(labelling.labels, labelling.groups)
+    counted = is_fair * grouping.shares(labelling.groups)
     scores = scipy.special.log_softmax(logits, axis=2)[:, rows, labelling.labels] @ counted
     # With one group of each class nothing can be held out, and the middle penalty serves.
     best = int(scores.argmax()) if counted.any() else len(penalties) // 2

@@ -42,10 +42,9 @@ def _solved(posterior: ExactPosterior, b: np.ndarray, is_absent: np.ndarray) -> 
 
 def example_weights(
     fit: Fit, x: AnyTokens, is_absent: Bool[np.ndarray, "B N"]
-) -> Float[np.ndarray, "B N"] | None:
-    """C^-1 k, the weight of each training label in the mean at `x`; None for a sparse GP."""
-    if not isinstance(posterior := labelled_posterior(fit), ExactPosterior):
-        return None
+) -> Float[np.ndarray, "B N"]:
+    """Return C^-1 k, the weight of each of an exact posterior's targets in the mean at `x`."""
+    posterior = labelled_posterior(fit)
     between = in_tiles(covariance, posterior.prior.kernel, posterior.inputs, x)
     return _solved(posterior, between, is_absent).T
 

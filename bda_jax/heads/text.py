@@ -69,6 +69,9 @@ class EmbeddingKernel(KernelOnTokens):
             tokens=self.tokens.weighted(weights[:-1]), log_weight=np.log(weights[-1])
         )
 
+    def prepared(self, x: AnyTokens) -> AnyTokens:
+        return self.tokens.prepared(x)
+
     def __call__(self, x: AnyTokens, y: AnyTokens) -> Float[Array, "N N2"]:
         return self.tokens(x, y) + from_log(self.log_weight) * self._term(x, y)
 

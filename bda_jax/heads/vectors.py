@@ -6,6 +6,7 @@ from jaxtyping import ArrayLike, Float
 from bda_jax.heads.batches import covariance, in_tiles
 from bda_jax.heads.exact import exact_fit
 from bda_jax.heads.fit import Fit, Labelling
+from bda_jax.heads.observations import Direct
 from bda_jax.kernels import RBF
 
 _NOISE = 0.1
@@ -30,5 +31,5 @@ def feature_gp(
     floored = variance + ((variance_floor or 0.1 + 50 / len(x)) * variance.mean() or 1)
     lengthscale = np.sqrt(floored * (np.sum(variance / floored) or 1))
     kernel = RBF(prior_variance := labelling.targets.var(), np.float32(lengthscale))
-    noise = _NOISE * float(prior_variance)
-    return exact_fit(kernel, x, in_tiles(covariance, kernel, x), noise, labelling)
+    observations = Direct(labelling.targets, _NOISE * float(prior_variance))
+    return exact_fit(kernel, x, in_tiles(covariance, kernel, x), observations, labelling)

@@ -27,12 +27,14 @@ class ImageTokens(PyTree):
         patches: Each image's most distinct patches, unpooled, at an early and a late layer.
         places: Their rows and columns, as fractions of the image's sides.
         embedding: By a model of images and text.
+        patch_weights: Each patch's at each depth, once a kernel has `prepared` the tokens.
     """
 
     pooled: Float[ArrayLike, "N L T D"]
     patches: Float[ArrayLike, "N C 2 D"] | None = None
     places: Float[ArrayLike, "N C 2"] | None = None
     embedding: Float[ArrayLike, "N E"] | None = None
+    patch_weights: Float[ArrayLike, "N C 2"] | None = None
 
     def __len__(self) -> int:
         return np.shape(self.pooled)[0]
@@ -61,6 +63,10 @@ class KernelOnTokens(Kernel):
 
     def kuf(self, z: AnyTokens, x: AnyTokens) -> Float[Array, "M N"]:
         return self(z, x)
+
+    def prepared(self, x: AnyTokens) -> AnyTokens:
+        """Return inputs with the same covariances, on which the work for each image is done."""
+        return x
 
 
 class TokenKernel(KernelOnTokens):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import flax.linen as nn
 import jax
@@ -12,13 +12,16 @@ from jaxtyping import Array, Float
 
 from bda_jax._core.checks import require_at_least
 from bda_jax.interfaces import Images, Params
-from bda_jax.kernels.rare_patches import farthest_points
+from bda_jax.kernels.distances import matmul
+from bda_jax.kernels.rare_patches import distinct_weights, farthest_points
 from bda_jax.kernels.tokens import ImageTokens
 
 _EARLY, _LATE = 0.5, 0.75
 """Fractions of the depth. Defects stand out most at the later; the earlier has their texture."""
-_PATCHES_PER_LAYER = 8
-"""So the distinct patches, at their two depths, take as much room as the pooled ones."""
+_PATCHES_PER_LAYER = {"soft": 16, "farthest": 8}
+"""A soft choice needs twice the patches to miss as few marks."""
+
+PatchChoice = Literal["soft", "farthest"]
 
 
 def resized(images: Images, resolution: int, multiple: int) -> Float[Array, "B h w C"]:
@@ -82,13 +85,19 @@ def _stacked(layers: Any, num_layers: int, grid_size: int) -> Float[Array, "B L 
     return jnp.stack(stacked, axis=1)
 
 
-def _distinct(layers: Any, count: int) -> tuple[Float[Array, "B C 2 D"], Float[Array, "B C 2"]]:
+def _distinct(
+    layers: Any, count: int, choice: PatchChoice
+) -> tuple[Float[Array, "B C 2 D"], Float[Array, "B C 2"]]:
     """Return each image's most distinct patches at two depths, and their places."""
     (_, rows, cols, _), width = _at(layers, _LATE).shape, layers[-1][0].shape[1]
     early, late = (_widened(_pooled(_at(layers, x), rows, cols), width) for x in (_EARLY, _LATE))
-    chosen = jax.vmap(lambda x: farthest_points(x, count))(late)
-    patches = jnp.take_along_axis(jnp.stack([early, late], axis=2), chosen[..., None, None], axis=1)
-    return patches, jnp.dstack([(chosen // cols + 0.5) / rows, (chosen % cols + 0.5) / cols])
+    if choice == "soft":
+        weights = jax.vmap(lambda x: distinct_weights(x, count))(late)
+    else:
+        weights = jax.nn.one_hot(jax.vmap(lambda x: farthest_points(x, count))(late), rows * cols)
+    chosen = weights.argmax(axis=2)
+    places = jnp.dstack([(chosen // cols + 0.5) / rows, (chosen % cols + 0.5) / cols])
+    return jnp.stack([matmul(weights, early), matmul(weights, late)], axis=2), places
 
 
 def token_features(
@@ -125,17 +134,22 @@ def image_tokens(
     num_layers: int = 4,
     grid_size: int = 4,
     tile_size: int = 0,
+    patch_choice: PatchChoice = "soft",
 ) -> Callable[[Params, Images], ImageTokens]:
-    """Like `token_features`, with each image's 8 L most distinct patches beside those tokens.
+    """Like `token_features`, with each image's 16 L most distinct patches beside those tokens.
 
     `kernels.RarePatchKernel` finds a small mark among them, which pooling would hide.
+
+    Args:
+        patch_choice: `distinct_weights`, or half as many by `farthest_points`.
     """
     require_at_least(1, resolution=resolution, num_layers=num_layers, grid_size=grid_size)
 
     def tokens(variables: Params, images: Images) -> ImageTokens:
         layers = _layers(module, variables, images, resolution, tile_size)
         pooled = _stacked(layers, num_layers, grid_size)
-        patches, places = _distinct(layers, _PATCHES_PER_LAYER * pooled.shape[1])
+        count = _PATCHES_PER_LAYER[patch_choice] * pooled.shape[1]
+        patches, places = _distinct(layers, count, patch_choice)
         return ImageTokens(pooled, patches, places)
 
     return tokens

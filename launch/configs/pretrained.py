@@ -106,6 +106,13 @@ class _Frozen(_Pretrained, OnePassConfig):
         "float16", "What the backbone's tokens are rounded to, and cached in."
     )
 
+    def compute_dtype(self, platform: str) -> DTypeLike:
+        """Return float32 on every platform, unless `precision` is bfloat16.
+
+        With bfloat16's rounding, a fit would predict differently from one machine to the next.
+        """
+        return jnp.bfloat16 if self.precision == "bfloat16" else jnp.float32
+
     def _identity(self, task: Task) -> dict[str, Any]:
         """Return all that the tokens depend on but the image."""
         pin, is_tiled = self._pin(), 0 < self.tile_size < self.resolution
@@ -139,15 +146,24 @@ class _Pooled(_Frozen):
     rare_patches: bool = setting(
         True, "Keep each image's most distinct patches, in which a GP can see a small mark."
     )
+    patch_choice: Literal["soft", "farthest"] = setting(
+        "soft", "How those are chosen. With farthest, rounding can change a prediction."
+    )
 
     def _features(self, module: nn.Module) -> Features:
         if self.rare_patches:
-            return nets.image_tokens(module, resolution=self.resolution, tile_size=self.tile_size)
+            return nets.image_tokens(
+                module,
+                resolution=self.resolution,
+                tile_size=self.tile_size,
+                patch_choice=self.patch_choice,
+            )
         pooled = super()._features(module)
         return lambda weights, images: ImageTokens(pooled(weights, images))
 
     def _identity(self, task: Task) -> dict[str, Any]:
-        return super()._identity(task) | {"rare_patches": self.rare_patches}
+        patches = self.patch_choice if self.rare_patches else "none"
+        return super()._identity(task) | {"distinct_patches": patches}
 
     def make_backbone(self, task: Task) -> Backbone:
         """The `ImageTokens` of `backbone`."""
@@ -166,6 +182,9 @@ class PretrainedAnomalyConfig(_Frozen):
     false_alarm_rate: float = setting(
         0.1, "The most of new normal images to flag. A rate of 1/n needs n - 1 of them.", 1e-6, 0.4
     )
+    max_contamination: float = setting(
+        0.25, "The largest fraction of the normal images to set aside as defective.", 0, 0.4
+    )
 
     def _features(self, module: nn.Module) -> Features:
         return nets.patch_features(module, resolution=self.resolution, tile_size=self.tile_size)
@@ -175,7 +194,9 @@ class PretrainedAnomalyConfig(_Frozen):
 
     def make_fit(self, task: Task, data: TrainingSet) -> heads.Fit:
         """`heads.anomaly_gp`."""
-        return heads.anomaly_gp(data.inputs, groups=data.groups)
+        return heads.anomaly_gp(
+            data.inputs, groups=data.groups, max_contamination=self.max_contamination
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -183,7 +204,7 @@ class PretrainedGPConfig(_Pooled):
     """A GP with RBF, patch-sum and TICK kernels on the frozen backbone's tokens."""
 
     num_inducing: int = setting(
-        2000, "The GP is exact up to this many images, and then sparse on this many.", 2
+        2000, "The most images that the GP holds. It learns from any others through those.", 2
     )
     text_prior: bool = setting(False, "Start from what the classes' names say, by text_backbone.")
     text_backbone: str = setting(
@@ -231,11 +252,7 @@ class PretrainedGPConfig(_Pooled):
         return "neg_log_evidence"
 
     def check_pool(self, num_train: int) -> None:
-        if num_train > self.num_inducing:
-            raise UserError(
-                f"Only an exact GP learns from unlabelled images, and there are {num_train:,} "
-                f"labelled ones: raise config.num_inducing from {self.num_inducing}."
-            )
+        """It learns from unlabelled images beside any number of labelled ones."""
 
     def used_values(self, task: Task) -> dict[str, Any]:
         return {"is_exact": task.num_train <= self.num_inducing}
@@ -248,7 +265,6 @@ class PretrainedGPConfig(_Pooled):
             pool=data.pool,
             class_directions=self.class_directions(task.class_names),
             num_inducing=self.num_inducing,
-            total=data.total,
             **self.head_options(task, data),
         )
         if data.pool and not uses_pool(fit):

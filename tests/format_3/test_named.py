@@ -8,7 +8,7 @@ import pytest
 
 from launch.workdir import trees
 from launch.workdir.migrations.fits import upgraded
-from tests.format_3 import write_named
+from tests.format_3 import write, write_named
 
 
 @pytest.mark.parametrize("name", write_named.RUNS)
@@ -28,3 +28,8 @@ def test_an_upgraded_fit_is_saved_and_upgraded_again_unchanged(name, tmp_path):
     twice = upgraded(trees.read(tmp_path / "again.npz"))
     assert "repeats" not in vars(once)
     assert jax.tree.all(jax.tree.map(np.array_equal, once, twice))
+
+
+def test_a_released_model_of_anomalies_has_no_outliers():
+    fit = trees.read(write.SAVED / "anomaly" / "model.npz").fitted.fit
+    assert len(upgraded(upgraded(fit)).outliers) == 0

@@ -38,6 +38,14 @@ def test_it_picks_a_ridge_classifies_and_falls_back_to_the_class_frequencies():
     np.testing.assert_allclose(np.exp(far), np.tile([9, 8, 8], (22, 1)) / 25, atol=0.03)
 
 
+def test_the_examples_that_did_not_calibrate_are_held_out_in_a_further_pass(monkeypatch):
+    monkeypatch.setattr(heads.sparse, "_CALIBRATING", 11)
+    fit = heads.sparse_gp(collapsed(), np.float32(IMAGES), LABELS, ridges=[0.1])
+    some, every = fit.held_out(), fit.all_held_out(np.float32(IMAGES), LABELS, np.arange(22))
+    assert (len(some.rows), len(every.rows)) == (11, 22)
+    np.testing.assert_allclose(every.log_probs[some.rows], some.log_probs, atol=1e-3)
+
+
 @pytest.mark.parametrize("is_exact", [True, False])
 def test_leaving_a_group_out_is_a_fit_without_it(float64, is_exact):
     model = gp.ExactGP(kernels.RBF(1.0, 0.7), num_classes=3) if is_exact else collapsed()

@@ -14,10 +14,13 @@ from sklearn.base import is_outlier_detector
 
 from bda_jax import heads, kernels, nets
 from bda_jax.heads import support
+from bda_jax.kernels import rare_patches
+from benchmarks import rounding
 from launch import audit, evaluate, export, predict, predictor, suggest
 from launch.configs import named
 from launch.data import splits
 from launch.estimator import AnomalyDetector, ImageClassifier, UserError
+from launch.workdir import trees
 from tests.commands.running import train
 
 
@@ -57,8 +60,13 @@ LABELS = np.arange(30) % 3
 
 
 @pytest.fixture(scope="module")
-def rare():
-    return heads.token_gp(rare_tokens(LABELS)[0], LABELS)
+def tokens():
+    return rare_tokens(LABELS)[0]
+
+
+@pytest.fixture(scope="module")
+def rare(tokens):
+    return heads.token_gp(tokens, LABELS)
 
 
 def test_rare_patches_show_a_mark_that_pooling_hides(rare):
@@ -71,8 +79,8 @@ def test_rare_patches_show_a_mark_that_pooling_hides(rare):
     np.testing.assert_array_equal(peaks(maps)[LABELS > 0], places[LABELS > 0])
 
 
-def test_the_kernel_is_a_covariance_and_the_sum_of_its_parts(rare):
-    x = rare.posterior.inputs
+def test_the_kernel_is_a_covariance_and_the_sum_of_its_parts(tokens):
+    x = tokens
     kernel = kernels.RarePatchKernel(x).weighted(weights := np.arange(1, 15, dtype="f4"))
     gram, diag, terms, (parts, _) = jax.jit(
         lambda k: (k(x, x), k.diag(x), k.term_covariances(x, x), k.by_patch(x, x))
@@ -96,9 +104,9 @@ def test_the_evidence_drops_rare_patches_that_say_nothing(rare):
     np.testing.assert_allclose(with_them.left_out.log_probs, without.left_out.log_probs, atol=1e-2)
 
 
-def test_an_objects_further_images_leave_the_kernels_weights_alone(rare):
+def test_an_objects_further_images_leave_the_kernels_weights_alone(rare, tokens):
     rows = np.repeat(np.arange(30), 3)
-    fit = heads.token_gp(rare.posterior.inputs[rows], LABELS[rows], groups=rows)
+    fit = heads.token_gp(tokens[rows], LABELS[rows], groups=rows)
     noises = (each.posterior.prior.noise_variance for each in (fit, rare))
     np.testing.assert_allclose(*noises, rtol=0.3)
     x = rare_tokens(LABELS, seed=1)[0]
@@ -109,9 +117,7 @@ def test_an_objects_further_images_leave_the_kernels_weights_alone(rare):
 def test_a_few_large_groups_still_give_the_kernel_every_image(rare, num_inducing):
     x, groups = rare.posterior.inputs.pooled, np.arange(30) // 15
     fits = (heads.token_gp(x, LABELS, groups=g, num_inducing=num_inducing) for g in (groups, None))
-    found, expected = (
-        getattr(fit.posterior, "prior", None) or fit.posterior.features for fit in fits
-    )
+    found, expected = (fit.posterior.prior for fit in fits)
     for name in "scale", "log_weights":
         np.testing.assert_allclose(
             getattr(found.kernel, name), getattr(expected.kernel, name), 1e-4
@@ -142,6 +148,77 @@ def test_an_anomalys_variance_peaks_on_it_and_groups_are_left_out():
     others = fit.posterior.inputs[fit.owners > 1]
     without = fit.replace(posterior=fit.posterior.prior.condition(others, np.zeros(len(others))))
     np.testing.assert_allclose(fit.left_out.variance[:2], without.latent(normal[:2])[1][:, 0], 1e-3)
+
+
+def test_the_distinct_patches_pass_smoothly_through_a_tie():
+    """One of two marks in a subset grows until it is the more distinct."""
+    angles = np.linspace(0.4, 0.6, 201, dtype="f4")
+    x = np.tile(np.float32([1, 0, 0]), (len(angles), 8, 1))
+    x[:, 0], x[:, 1, 0], x[:, 1, 2] = (np.cos(0.5), np.sin(0.5), 0), np.cos(angles), np.sin(angles)
+    weights = jax.jit(jax.vmap(lambda a: rare_patches.distinct_weights(a, 1)[0]))(x)
+    assert weights[0, 0] > 0.99 and weights[-1, 1] > 0.99
+    assert abs(np.diff(weights, axis=0)).max() < 0.1
+
+
+def test_the_kernel_passes_smoothly_through_a_change_of_the_rarest_patches(tokens):
+    """One patch becomes a mark by degrees, and so takes another's place among the eight."""
+    kernel, steps = kernels.RarePatchKernel(tokens), np.linspace(0, 0.15, 400, dtype="f4")
+    x = tokens[np.zeros(len(steps), int)]
+    commonest = rare_patches._rarity(x.patches[:1], kernel.references).argmin()
+    x.patches[:, commonest, :, :16] += 8 * steps[:, None, None]
+
+    @jax.jit
+    def largest_step(kernel):
+        covariance = kernel.term_covariances(x, tokens[:3])[..., -1]
+        return abs(covariance[1:] - covariance[:-1]).max()
+
+    assert largest_step(kernel) < largest_step(kernel.replace(is_continuous=False)) / 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["pretrained_tick", "pretrained_anomaly"])
+def test_the_order_of_a_backbones_sums_moves_no_prediction(name, backbone, tmp_path):
+    rounding.write_permuted(backbone, tmp_path / "permuted")
+    labels = np.arange(120) % 3
+    images = np.uint8(np.clip(200 * marked(labels)[0], 0, 255))
+    found = []
+    for folder in backbone, tmp_path / "permuted":
+        settings = {"backbone": str(folder), "resolution": 168}
+        if name == "pretrained_tick":
+            model = ImageClassifier(name, settings).fit(images[:30], labels[:30])
+            found.append(model.predict_proba(images))
+        else:
+            model = AnomalyDetector(name, settings).fit(images[:30:3])
+            found.append(model.score_samples(images[60:70]))
+    assert 0 < abs(found[0] - found[1]).max() < 1e-3
+
+
+@pytest.mark.parametrize("name", ["pretrained_tick", "pretrained_linear", "pretrained_anomaly"])
+def test_a_frozen_backbone_computes_in_float32_unless_told_otherwise(name):
+    assert {named(name).compute_dtype(x) for x in ("cpu", "gpu", "tpu")} == {jax.numpy.float32}
+    assert named(name, precision="bfloat16").compute_dtype("cpu") == jax.numpy.bfloat16
+
+
+def patches_of(labels, seed=0):
+    return np.asarray(nets.patch_features(Pixels(), resolution=48)({}, marked(labels, seed)[0]))
+
+
+@pytest.mark.parametrize(("defective", "shots"), [([], 1), ([0, 7, 13], 1), ([2, 3, 4, 5, 6], 2)])
+def test_defective_images_among_the_normal_ones_are_named_and_give_no_patch(defective, shots):
+    groups = np.arange(20).repeat(shots)
+    is_bad = np.isin(groups, defective)
+    fit = heads.anomaly_gp(patches_of(is_bad.astype(int)), groups=groups, num_patches=240)
+    np.testing.assert_array_equal(fit.outliers, np.flatnonzero(is_bad))
+    assert not is_bad[fit.owners].any()
+    novelty = fit.held_out().variance
+    threshold = novelty[~is_bad].max()
+    assert (novelty[is_bad] > threshold).all()
+    assert (fit.latent(patches_of([1] * 5, seed=1))[1] > threshold).all()
+
+
+def test_without_contamination_every_image_is_kept():
+    patches = patches_of([1] + [0] * 19)
+    assert len(heads.anomaly_gp(patches, num_patches=240, max_contamination=0).outliers) == 0
 
 
 PARTS = np.random.RandomState(0).randint(100, 140, size=(16, 56, 56, 3)).astype(np.uint8)
@@ -247,6 +324,18 @@ def test_the_detector_follows_scikit_learns_conventions(workdir, finer, tmp_path
         AnomalyDetector(settings=finer).fit(PARTS[:10], groups=np.arange(10) // 2).predict(PARTS)
     with pytest.raises(UserError, match="AnomalyDetector"):
         ImageClassifier.load(workdir)
+
+
+def test_a_fit_of_more_images_than_it_holds_keeps_its_pool_and_its_maps(finer, tmp_path):
+    labels = np.arange(40) % 2
+    images = np.uint8(
+        np.clip(100 * marked(0 * labels)[0], 0, 100) + 150 * labels[:, None, None, None]
+    )
+    model = ImageClassifier(settings=finer | {"num_inducing": 8}, workdir=tmp_path)
+    assert model.fit(images, [*labels[:20], *[-1] * 20]).score(images, labels) == 1
+    assert predictor.load(tmp_path).maps(images[:2]).shape == (2, 4, 4)
+    saved = trees.read(tmp_path / "model.npz").fitted.fit
+    assert support.uses_pool(saved) and len(saved.inducing_rows) == 8
 
 
 def test_a_classifier_explains_a_training_image_by_the_others(parts, finer, tmp_path):

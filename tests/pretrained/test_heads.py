@@ -11,7 +11,9 @@ from sklearn.preprocessing import scale
 
 from bda_jax import Batch, heads, kernels, nets
 from bda_jax._core.groups import folds
+from bda_jax.gp.held_out import blocks_of
 from bda_jax.gp.link import boosts_of
+from bda_jax.heads.exact import solved
 from tests.pretrained import cases
 
 
@@ -82,17 +84,52 @@ def test_the_latent_variance_rises_away_from_the_data(exact):
     assert 0 < near.max() < far.min()
 
 
-def test_a_sparse_fit_learns_from_more_than_its_inducing_examples_and_calibrates_on_others(
-    monkeypatch,
-):
-    monkeypatch.setattr(heads.sparse, "_CALIBRATING", 60)
-    (x, y), new = examples(300), examples(100, seed=1)
-    fit = heads.token_gp(x, y, num_inducing=60)
-    assert fit.posterior.weights.shape == (60, 3) and accuracy(fit, *new) > 0.9
+def test_a_large_fit_learns_from_more_than_the_examples_that_it_holds():
+    (x, y), new = examples(300, strength=1), examples(300, seed=1, strength=1)
+    fit, few = heads.token_gp(x, y, num_inducing=30), heads.token_gp(x[:30], y[:30])
+    assert len(fit.posterior.inputs) == 30 and len(fit.held_out().rows) == 300
+    assert accuracy(fit, *new) > accuracy(few, *new) + 0.05
     assert np.mean(jax.jit(fit.latent)(new[0])[1] > fit.link.variance_threshold) < 0.1
-    some, every = fit.held_out(), fit.all_held_out(x, y, np.arange(300))
-    assert (len(some.rows), len(every.rows)) == (60, 300)
-    np.testing.assert_allclose(every.log_probs[some.rows], some.log_probs, atol=1e-3)
+    maps, weights = fit.support(new[0][:2], y[:2], np.zeros((2, 300), bool), (2, 2))
+    assert maps.shape == (2, 2, 2)
+    np.testing.assert_array_equal(np.flatnonzero(weights[0]), fit.inducing_rows)
+
+
+def test_one_example_more_than_a_fit_holds_changes_no_score(exact):
+    fit = heads.token_gp(*examples(30), num_inducing=29)
+    np.testing.assert_allclose(fit.held_out().log_probs, exact.held_out().log_probs, atol=1e-3)
+    np.testing.assert_allclose(fit.log_evidence, exact.log_evidence, atol=1e-3)
+
+
+def test_a_large_fit_holds_every_group_before_any_second_image():
+    groups = np.arange(60) // 3
+    fit = heads.token_gp(examples(20)[0][groups], groups % 3, groups=groups, num_inducing=20)
+    np.testing.assert_array_equal(groups[fit.inducing_rows], np.arange(20))
+
+
+def test_projected_labels_are_those_of_the_dense_covariance(monkeypatch):
+    monkeypatch.setattr(heads.observations, "_CHUNK", 4)
+    x, held, noise = np.random.RandomState(0).randn(14, 3).astype("f4"), np.arange(0, 14, 3), 0.1
+    gram, groups = np.exp(-np.sum((x[:, None] - x) ** 2, axis=2) / 4), np.r_[0, 0, 0, 1:12]
+    targets, cross = x[:, :2], gram[:, held] + noise / 2 * np.eye(14)[:, held]
+    dense = cross @ np.linalg.solve(cross[held], cross.T)
+    np.fill_diagonal(dense, 1 + noise)
+    labels = heads.observations.Projected(targets, noise, gram[:, held], gram.diagonal(), held)
+
+    def solution(observed):
+        return solved(gram[np.ix_(held, held)] + observed.noise, observed.targets)
+
+    found, expected = solution(labels.observed()), solved(dense, targets)
+    evidence = found.log_evidence + labels.observed().log_offset
+    np.testing.assert_allclose(evidence, expected.log_evidence, rtol=1e-4)
+    np.testing.assert_allclose(labels.example_alpha(found.alpha), expected.alpha, atol=1e-3)
+    rows = np.arange(12).reshape(4, 3)
+    blocks = labels.example_precision(found.precision)(rows)
+    np.testing.assert_allclose(blocks, blocks_of(expected.precision)(rows), atol=1e-3)
+    kept = groups > 0
+    without = np.linalg.solve(dense[np.ix_(kept, kept)], targets[kept])
+    mean = cross[held] @ solution(labels.observed(~kept)).alpha
+    np.testing.assert_allclose(mean, cross[kept].T @ without, atol=1e-3)
 
 
 def test_identical_examples_give_a_finite_gp():
@@ -137,11 +174,16 @@ def test_a_rare_class_is_learned_by_default_and_at_any_cost_for_equal_recall(
     assert accuracy(unaided, *rare) + 0.3 < accuracy(fit, *rare)
 
 
-@pytest.mark.parametrize("counts", [(200, 200, 200), (570, 30, 30)])
-def test_a_pool_removes_errors_whatever_its_frequencies(counts):
+@pytest.mark.parametrize(
+    ("counts", "num_inducing"), [((200, 200, 200), 9), ((570, 30, 30), 9), ((200, 200, 200), 6)]
+)
+def test_a_pool_removes_errors_whatever_its_frequencies(counts, num_inducing):
     labels = np.repeat([0, 1, 2], counts)
     pool, new = (examples(len(labels), seed, labels, strength=1.5)[0] for seed in (1, 2))
-    alone, pooled = (heads.token_gp(*examples(9, strength=1.5), pool=x) for x in (None, pool))
+    alone, pooled = (
+        heads.token_gp(*examples(9, strength=1.5), pool=x, num_inducing=num_inducing)
+        for x in (None, pool)
+    )
     assert 1 - accuracy(pooled, new, labels) < 0.8 * (1 - accuracy(alone, new, labels))
 
 
@@ -183,14 +225,20 @@ def test_only_the_token_kernels_weights_have_a_gradient():
     assert gradient.log_weights.all() and not (gradient.centre.any() or gradient.scale.any())
 
 
-@pytest.mark.parametrize("with_pool", [False, True])
-def test_telling_class_names_help_one_label_a_class_and_useless_ones_do_no_harm(with_pool):
+@pytest.mark.parametrize(("with_pool", "num_inducing"), [(False, 3), (True, 3), (True, 2)])
+def test_telling_class_names_help_one_label_a_class_and_useless_ones_do_no_harm(
+    with_pool, num_inducing
+):
     (tokens, y), random = examples(153, strength=0), np.random.RandomState(0)
     embeddings = np.float32(random.randn(153, 30) + 3 * np.eye(30)[y])
     x = kernels.ImageTokens(tokens, embedding=embeddings)
     fits = [
         heads.token_gp(
-            x[:3], y[:3], class_directions=directions, pool=x[3:63] if with_pool else None
+            x[:3],
+            y[:3],
+            class_directions=directions,
+            pool=x[3:63] if with_pool else None,
+            num_inducing=num_inducing,
         )
         for directions in np.float32([4 * np.eye(3, 30), np.eye(3, 30, 5), np.zeros((3, 30))])
     ]

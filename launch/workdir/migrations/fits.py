@@ -12,7 +12,7 @@ from bda_jax import heads
 from bda_jax.gp import ExactGP, ExactPosterior, SparsePosterior
 from bda_jax.gp.features import Features
 from bda_jax.gp.link import ClassLink
-from bda_jax.heads import pool, probe, sparse, text, tokens
+from bda_jax.heads import anomalies, pool, probe, sparse, text, tokens
 from bda_jax.kernels import ImageTokens, RarePatchKernel, TokenKernel
 from bda_jax.kernels.pytree import PyTree
 from launch.configs import Task
@@ -107,6 +107,8 @@ def fitted(arrays: Mapping[str, Any], config: Any, task: Task) -> Fitted:
 
 def upgraded(fit: heads.Fit) -> heads.Fit:
     """Return a fit that any release saved or pickled in today's form. Today's stay as they are."""
+    if isinstance(fit, anomalies.AnomalyFit) and "outliers" not in vars(fit):
+        return fit.replace(outliers=np.zeros(0, int))
     if not isinstance(fit, tokens.TokenFit | tokens.SparseTokenFit):
         return fit
     # The twins that format 3 found in a fit are among the groups of its reference too.
@@ -129,8 +131,19 @@ def _upgraded_posterior(posterior: Any) -> PyTree:
     if isinstance(posterior, SparsePosterior):
         features = posterior.features
         inducing = _named(features.inducing, features.kernel)
-        return posterior.replace(features=features.replace(inducing=inducing))
-    return posterior.replace(inputs=_named(posterior.inputs, posterior.prior.kernel))
+        kernel = _upgraded_kernel(features.kernel)
+        return posterior.replace(features=features.replace(kernel=kernel, inducing=inducing))
+    prior = posterior.prior.replace(kernel=_upgraded_kernel(posterior.prior.kernel))
+    return posterior.replace(prior=prior, inputs=_named(posterior.inputs, prior.kernel))
+
+
+def _upgraded_kernel(kernel: Any) -> Any:
+    """Format 3 gave each of the 8 rarest patches its whole weight, exp(2 r) for a rarity r."""
+    if isinstance(kernel, text.EmbeddingKernel):
+        return kernel.replace(tokens=_upgraded_kernel(kernel.tokens))
+    if isinstance(kernel, RarePatchKernel) and "is_continuous" not in vars(kernel):
+        return kernel.replace(is_continuous=False, spread=kernel.spread / 2)
+    return kernel
 
 
 def _named(rows: Any, kernel: Any) -> Any:
