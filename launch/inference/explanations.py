@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float, Int, UInt8
 from PIL import Image
 
-from bda_jax.heads import Fit, support
+from bda_jax.heads import Fit
 from bda_jax.heads.anomalies import AnomalyFit
 from bda_jax.heads.batches import padded_batches
 from bda_jax.heads.fit import Inputs
@@ -54,11 +54,7 @@ def explain(
     weights: Any
     for rows, x in padded_batches(inputs, np.arange(len(images)), size):
         is_absent = np.pad(own[rows, None] == groups, ((0, size - len(rows)), (0, 0)))
-        if isinstance(fit, AnomalyFit):
-            found, weights = (part[None] for part in fit.explained(x[0], is_absent[0]))
-        else:
-            found = support.support_maps(fit, x, np.resize(labels[rows], size), is_absent, shape)
-            weights = support.example_weights(fit, x, is_absent)
+        found, weights = fit.support(x, np.resize(labels[rows], size), is_absent, shape)
         weights = np.where(is_absent, 0, 0 if weights is None else weights)[: len(rows)]
         weights = np.pad(weights, ((0, 0), (0, _NEAREST)))
         order = np.argsort(-weights, kind="stable")[:, :_NEAREST]

@@ -12,6 +12,7 @@ _FORMER_FIELDS = {
     "tile_size": 0,
 }
 """What runs did before a field was added in format 3, where that is not its default."""
+_FIELDS_BEFORE_FORMAT_4 = {"patch_choice": "farthest"}
 
 
 def former_defaults(name: str, overrides: dict[str, Any], version: int) -> dict[str, Any]:
@@ -40,6 +41,9 @@ def _field_names(kind: Any) -> set[str]:
 
 def saved_settings(kind: type[RunConfig], saved: dict[str, Any], version: int) -> dict[str, Any]:
     """Before format 3, a closed-form config had the fields of gradient steps, and ignored them."""
+    if version < 4:
+        names = _field_names(kind)
+        saved = {k: v for k, v in _FIELDS_BEFORE_FORMAT_4.items() if k in names} | saved
     if version >= 3:
         return saved
     ignored = _field_names(Config) - _field_names(kind) if issubclass(kind, OnePassConfig) else ()
