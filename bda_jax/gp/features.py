@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
 from bda_jax.gp.linalg import inverse_factor
 from bda_jax.gp.responses import patch_responses
@@ -31,19 +31,17 @@ class Features(PyTree):
         blocks = self.kernel._kuu_factors(inducing) if self._is_grid else [kernel.kuu(inducing)]
         self.inverses = [inverse_factor(block, jitter) for block in blocks]
 
-    def __call__(self, x: ArrayLike | PyTree) -> Float[Array, "N F"]:
+    def __call__(self, x: Any) -> Float[Array, "N F"]:
         return self._of_maps(self._maps(x))
 
-    def with_residual(
-        self, x: ArrayLike | PyTree
-    ) -> tuple[Float[Array, "N F"], Float[Array, " N"]]:
+    def with_residual(self, x: Any) -> tuple[Float[Array, "N F"], Float[Array, " N"]]:
         """Also Kff - Qff, the variance that the inducing variables do not explain."""
         maps = self._maps(x)
         features = self._of_maps(maps)
         return features, jnp.maximum(self.kernel.diag(maps) - jnp.sum(features**2, axis=1), 0)
 
     def patch_responses(
-        self, weights: Float[Array, "F K"], x: ArrayLike | PyTree
+        self, weights: Float[Array, "F K"], x: Any
     ) -> Float[Array, "N rows cols K"]:
         """The output layer's g at each of its patches, for v = weights."""
         alpha = matmul(self.inverses[0].T, weights.reshape(len(self.inverses[0]), -1))
@@ -56,7 +54,7 @@ class Features(PyTree):
     def _is_grid(self) -> bool:
         return isinstance(self.kernel, TICK) and isinstance(self.inducing, InducingGrid)
 
-    def _maps(self, x: ArrayLike | PyTree) -> Any:
+    def _maps(self, x: Any) -> Any:
         maps: Any = x if isinstance(x, PyTree) else as_float(x)
         for layer in self.layers:
             maps = layer(maps)

@@ -83,7 +83,7 @@ class TokenKernel(KernelOnTokens):
     log_weights: Float[Array, "L 3"]
 
     def __init__(self, reference: AnyTokens) -> None:
-        x = pooled_of(reference)
+        x: Any = pooled_of(reference)
         # NumPy's statistics spare a compilation for each number of images.
         x = np.float32(x) if isinstance(x, np.ndarray) else as_float(x)
         xp = x.__array_namespace__()
