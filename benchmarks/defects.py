@@ -40,7 +40,7 @@ class Table:
     config: Any
     encoder: Any
 
-    def tokens(self, rows: np.ndarray) -> np.ndarray:
+    def tokens(self, rows: np.ndarray) -> Any:
         return self.encoder.inputs(self.examples.images[rows])[np.arange(len(rows))]
 
 
@@ -79,9 +79,10 @@ def classified(table: Table, count: int, seed: int) -> dict[str, float]:
         [random.permutation(np.flatnonzero(x & in_half))[:count] for x in classes]
     )
     test, figures = np.flatnonzero(~in_half), {}
-    for title, length in ("pooled", 17), ("with rare patches", None):
-        x, new = (table.tokens(rows)[:, :, :length] for rows in (train, test))
-        fit = heads.token_gp(x, labels[train], groups=groups[train], rare_patches=not length)
+    whole = table.tokens(train), table.tokens(test)
+    inputs = {"pooled": [tokens.pooled for tokens in whole], "with rare patches": whole}
+    for title, (x, new) in inputs.items():
+        fit = heads.token_gp(x, labels[train], groups=groups[train])
         given = in_batches(_log_probs, fit, new, np.arange(len(test))).argmax(axis=1)
         for name, scored in (
             ("all", labels[test]),
@@ -142,8 +143,12 @@ def false_alarms(table: Table, seed: int) -> dict[str, float]:
     novelty, _ = _each(
         _latent, fit, table.tokens(np.random.RandomState(seed).permutation(others)[:30])
     )
-    threshold = metrics.conformal_quantile(fit.held_out().variance, 1 - RATE)
-    return {"false alarms at a rate of 10%": np.mean(novelty > threshold)}
+    kept = np.delete(fit.held_out().variance, fit.outliers)
+    threshold = metrics.conformal_quantile(kept, 1 - RATE)
+    return {
+        "false alarms at a rate of 10%": np.mean(novelty > threshold),
+        "clean sets that lose an image": float(len(fit.outliers) > 0),
+    }
 
 
 def show(draws: list[dict[str, float]]) -> None:

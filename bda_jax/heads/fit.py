@@ -13,7 +13,7 @@ from bda_jax.interfaces import Moments
 from bda_jax.kernels.pytree import PyTree
 
 Inputs: TypeAlias = Any
-"""An array [N, ...], or a sequence that gives one when an array of rows indexes it."""
+"""An array [N, ...] or `ImageTokens`, or a sequence that gives one for an array of rows."""
 
 
 class HeldOut(NamedTuple):
@@ -34,7 +34,7 @@ class Support(NamedTuple):
 
     Attributes:
         maps: Over the whole image: how unusual each place is, or its support for a class.
-        weights: Each training example's weight in the prediction; None for a sparse GP.
+        weights: Each training example's weight in the prediction, or None if it is not known.
     """
 
     maps: Float[np.ndarray, "B h w"]
@@ -108,7 +108,8 @@ class Labelling(NamedTuple):
         link = fit_link(
             mean[fair],
             None if variance is None else variance[fair],
-            *self.take(rows[fair])[:2],
+            self.labels[rows[fair]],
+            self.groups[rows[fair]],
             np.bincount(self.labels, minlength=self.num_classes),
             equal_recall=self.equal_recall,
             scale=1.0 if variance is None else None,
@@ -131,11 +132,11 @@ class Fit(PyTree):
     left_out: HeldOut
     log_evidence: Float[ArrayLike, ""] | None
 
-    def latent(self, x: ArrayLike) -> Moments | None:
+    def latent(self, x: Any) -> Moments | None:
         """The mean and the variance [N, K]; None for a model that is no GP."""
         return self.posterior.predict(x)
 
-    def log_probs(self, x: ArrayLike) -> Float[Array, "N K"]:
+    def log_probs(self, x: Any) -> Float[Array, "N K"]:
         return self.link(*self.posterior.predict(x))  # type: ignore[return-value]
 
     def features(self, x: Any) -> Float[ArrayLike, "N D"] | None:
@@ -169,14 +170,10 @@ class Fit(PyTree):
         """
         raise NotImplementedError
 
-    def twins(self) -> Int[np.ndarray, " N"] | None:
-        """Further groups of training examples, which the fit found and left out together."""
-        return None
-
     def held_out(self) -> HeldOut:
-        """Every training example's, or for a sparse GP those of about 2,000."""
+        """Every training example's, or for `sparse_gp` those of about 2,000."""
         return self.left_out
 
     def all_held_out(self, inputs: Inputs, labels: ArrayLike, groups: ArrayLike) -> HeldOut:
-        """Every training example's, given the training set again. A sparse GP makes a pass."""
+        """Every training example's, given the training set again. `sparse_gp` makes a pass."""
         return self.left_out
