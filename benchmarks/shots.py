@@ -27,3 +27,19 @@ def shots(image: np.ndarray, random: np.random.Generator, count: int = 3) -> np.
         exposed = 255 * random.uniform(0.75, 1.2) * view ** random.uniform(0.8, 1.25)
         views.append(exposed + random.normal(0, 2, view.shape))
     return np.clip(views, 0, 255).round().astype(np.uint8)
+
+
+def frames(image: np.ndarray, random: np.random.Generator, count: int) -> np.ndarray:
+    """`count` frames of a burst, from a uint8 image [H, W, C], each with its own noise.
+
+    A frame keeps 90% of each side, and is shifted by up to 5%, so two differ by up to 10%.
+    """
+    height, width, _ = image.shape
+    source, size, views = Image.fromarray(image.squeeze()), np.array([width, height]), []
+    for _ in range(count):
+        corner = size * random.uniform(0, 0.1, 2)
+        box = (*corner, *(corner + 0.9 * size))
+        view = source.resize((width, height), Image.Resampling.BICUBIC, box)
+        noisy = np.atleast_3d(view) + random.normal(0, 2, image.shape)
+        views.append(noisy.clip(0, 255).round().astype(np.uint8))
+    return np.stack(views)

@@ -1,317 +1,226 @@
 """Groups of near copies: one picture saved again, or one object photographed again.
 
-Two images are candidates if they are closer to each other than to their further neighbours. They
-are copies if they also share detail that those neighbours do not.
+One rule serves pixels and tokens. Spanning trees link each image to those most like it. A cluster
+of links is a group if its own links are more similar, by a margin, than those that lead out of
+it. It may have any size, but a cluster that holds a whole class is that class, and no copy.
 """
 
 import math
-from collections.abc import Callable, Iterator
-from functools import cache
-from itertools import islice
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
-from jaxtyping import ArrayLike, Bool, Float, Int, Real, UInt8
+from jaxtyping import ArrayLike, Bool, Float, Int, UInt8
 
+from bda_jax.metrics import alignment, linkage
 from bda_jax.nets.token_features import _pooling
 
-Planes = Float[np.ndarray, "B h w"]
-Rows = Int[np.ndarray, " B"]
+Pixels = UInt8[np.ndarray, "N H W C"]
+Groups = Int[np.ndarray, " N"]
 
-_NEIGHBOURS = 12  # The last of these is taken to show another object.
-_LARGEST = 16  # A chain of near copies stops at this many distinct images.
+_MARGIN = 0.22
+"""In similarity, which is about 0 for unrelated images, and 1 or more for equal ones."""
+_SMALLEST_SIDE = 10
+_BLANK_LEVELS, _BLANK_FRACTION = 4, 0.01
+_MOST_STRAYS = 2
+_PATIENCE, _RARE = 6000, 0.005
+_FULL_DETAIL = 0.5
+_CHUNK_IMAGES, _CHUNK_VALUES = 64, 2**20
 
 
-def joined(*groupings: Int[ArrayLike, " N"]) -> Int[np.ndarray, " N"]:
-    """The finest grouping that splits none of the given groups, numbered by first appearance."""
+def joined(*groupings: Int[ArrayLike, " N"]) -> Groups:
+    """Return the finest grouping that splits none of those given, numbered by first appearance."""
     firsts = np.stack([_firsts(grouping) for grouping in groupings])
     count = firsts.shape[1]
-    edges = firsts.ravel(), np.tile(np.arange(count), len(firsts))
-    graph = scipy.sparse.coo_array((np.ones(firsts.size), edges), (count, count))
-    components = scipy.sparse.csgraph.connected_components(graph, directed=False)[1]
-    return np.unique(_firsts(components), return_inverse=True)[1]
+    links = np.column_stack([firsts.ravel(), np.tile(np.arange(count), len(firsts))])
+    return np.unique(linkage.components(links, count), return_inverse=True)[1]
 
 
-def pixel_copies(images: UInt8[np.ndarray, "N H W C"]) -> Int[np.ndarray, " N"]:
-    """A group for each image. It joins other encodings, exposures and framings, and mirror images.
+def is_blank(images: Pixels) -> Bool[np.ndarray, " N"]:
+    """Whether 99% of each image is within 4 levels of one colour."""
+    found = np.zeros(len(images), bool)
+    for rows in _image_chunks(images, np.arange(len(images))):
+        planes = np.moveaxis(images[rows], 3, 1).astype(np.int16, order="C")
+        values = planes.reshape(*planes.shape[:2], -1)
+        colours = np.sort(values, axis=2)[:, :, values.shape[2] // 2, None]
+        differs = (abs(values - colours) > _BLANK_LEVELS).any(axis=1)
+        found[rows] = differs.mean(axis=1) < _BLANK_FRACTION
+    return found
 
-    Candidates come from the lowest 8 x 8 frequencies, partly whitened by the set's own spectrum.
+
+def exact_copies(images: Pixels) -> Groups:
+    """Group equal images. Blank ones stay alone, since any two patients may have one."""
+    return joined(np.where(is_blank(images), np.arange(len(images)), _firsts(_hashes(images))))
+
+
+def pixel_copies(images: Pixels, labels: Int[ArrayLike, " N"] | None = None) -> Groups:
+    """Group exact copies, other encodings, exposures and framings, and turned or mirrored ones.
+
+    Outlines choose the links. A link's similarity is the agreement of its images' fine detail,
+    once they are aligned.
+
+    Args:
+        labels: Each image's class, or -1 for none.
     """
-    groups = _firsts(_hashes(images))
-    distinct = np.unique(groups)
-    if len(distinct) < 3 or min(images.shape[1:3]) < 8:
-        return joined(groups)
-    # Small images are many, and quick to reduce again, so only large ones' thumbnails are kept.
-    small: np.ndarray = images
-    if images[0].size > 2**14:
-        small = _thumbnails(images, np.arange(len(images)))[..., None]
-    spectra = np.concatenate([_spectra(_thumbnails(small, c)) for c in _chunks(distinct, 1024)])
-    spectra /= (spectra.std(axis=0) + 1e-3) ** 0.75
-    spectra /= np.sqrt(np.einsum("nij,nij->n", spectra, spectra) + 1e-12)[:, None, None]
-    even, odd = spectra.transpose(1, 0, 2)  # A mirror changes the sign of the odd frequencies.
-    pairs, ratios, further = _candidates(even, odd)
+    firsts, blank = _firsts(_hashes(images)), is_blank(images)
+    exact = np.where(blank, np.arange(len(images)), firsts)
+    distinct = np.unique(firsts[~blank])
+    side = min(*images.shape[1:3], alignment.SIDE)
+    if len(distinct) < 3 or side < _SMALLEST_SIDE:
+        return joined(exact)
 
-    def shared(a: Rows, b: Rows) -> Float[np.ndarray, "B 2"]:
-        fixed, moving = _thumbnails(small, distinct[a]), _thumbnails(small, distinct[b])
-        mirrored = np.sum(odd[a] * odd[b], axis=1) < 0
-        moving[mirrored] = moving[mirrored, :, ::-1]
-        moving = _aligned(fixed, moving)
-        return np.stack([_agreement(fixed, moving, lag).mean(axis=1) for lag in (1, 3)], axis=1)
+    def thumbnails(rows: Int[np.ndarray, " B"]) -> Float[np.ndarray, "B S S"]:
+        chunks = _image_chunks(images, distinct[rows])
+        return np.concatenate([alignment.thumbnails(images[chunk]) for chunk in chunks])
 
-    def are_copies(batch: Rows) -> Bool[np.ndarray, " B"]:
-        # Agreement must be 7 standard errors. Smooth images have only the coarse kind, which is
-        # more often high by chance.
-        chance = 7 / np.sqrt([np.prod(np.minimum(images.shape[1:3], 32) - lag) for lag in (1, 3)])
-        scores = shared(*pairs[batch].T)
-        passed = scores > np.maximum(chance, [0, 0.62])
-        # It must also pass the further neighbours', which have any common background, and by more
-        # if the pair does not stand out among them.
-        ceiling = scores - chance * ([0.7, 0.2] + ratios[batch, None] * [0.9, 1.6])
-        for ends in pairs[batch].T:
-            if (left := passed.any(axis=1)).any():
-                passed[left] &= shared(ends[left], further[ends[left]]) < ceiling[left]
-        same = passed[:, 0] | passed[:, 1]
-        for n in np.flatnonzero(~same & (ratios[batch] < 0.02)):
-            same[n] = _saved_again(images[distinct[pairs[batch[n]]]])
-        return same
-
-    return joined(groups, _linked(len(images), distinct[pairs], are_copies))
+    every = _chunks(np.arange(len(distinct)), _CHUNK_IMAGES)
+    outlines = alignment.Outlines(
+        np.concatenate([alignment.spectra(thumbnails(rows)) for rows in every]), side
+    )
+    links = linkage.spanning_links(outlines.keys, outlines.distances)
+    # Fewer pixels agree more often by chance, so the margin is a fixed number of standard errors.
+    margin = _MARGIN * (alignment.SIDE - alignment.LAG) / (side - alignment.LAG)
+    similarities = np.zeros(len(links))
+    for rows in _chunks(np.arange(len(links)), _CHUNK_IMAGES):
+        poses, distances = outlines.best_poses(*links[rows].T)
+        fixed, moving = map(thumbnails, links[rows].T)
+        moving = alignment.aligned(fixed, moving, poses)
+        similarities[rows] = alignment.agreement(fixed, moving, distances)
+        # Alignment takes most of the time. Once clear copies are rare, longer links have fewer.
+        done = rows[-1] + 1
+        latest = similarities[:done][-_PATIENCE:]
+        if done >= _PATIENCE and np.mean(latest > 2 * margin) < _RARE:
+            similarities[done:] = np.median(latest)
+            break
+    return _grouped(exact, distinct, links, similarities, margin, labels)
 
 
-def token_copies(tokens: Any) -> Int[np.ndarray, " N"]:
-    """A group for each image, from `token_features` [N, L, T, D], which are read a chunk at a time.
+def token_copies(tokens: Any, labels: Int[ArrayLike, " N"] | None = None) -> Groups:
+    """Group images by their `token_features` [N, L, T, D], which are read once, a chunk at a time.
 
-    It compares the layout of the later layers' patch tokens, less the set's mean layout. A digit or
-    a plain shape has too little layout of its own to be told from its class, so it is left alone.
+    The similarity is the cosine of the later layers' layouts of patch tokens, less the set's mean
+    layout, as they are or mirrored. It is scaled down for a digit or a plain shape, which has too
+    little layout of its own to be told from its class.
+
+    Args:
+        labels: Each image's class, or -1 for none.
     """
     if not len(tokens):
         return np.zeros(0, int)
-    parts = (_layouts(np.asarray(tokens[rows])) for rows in _chunks(np.arange(len(tokens)), 64))
+    every = _chunks(np.arange(len(tokens)), _CHUNK_IMAGES)
+    parts = (_layouts(np.asarray(tokens[rows])) for rows in every)
     hashes, layouts, richness = map(np.concatenate, zip(*parts, strict=True))
-    groups = _firsts(hashes)
-    distinct = np.unique(groups)
+    exact = _firsts(hashes)
+    distinct = np.unique(exact)
     if len(distinct) < 3:
-        return joined(groups)
+        return joined(exact)
     layouts = layouts[distinct]
     layouts -= layouts.mean(axis=0)
     energy = np.einsum("nijd,nijd->n", layouts, layouts)
     layouts /= np.sqrt(energy + 1e-12)[:, None, None, None]
+    # A mirror changes the sign of the odd frequencies.
     even, odd = (layouts[:, parity::2].reshape(len(layouts), -1) for parity in (0, 1))
-    pairs, ratios, _ = _candidates(even, odd)
-    pairs, detail = pairs[ratios < 0.5], energy * richness[distinct]
 
-    def are_copies(batch: Rows) -> Bool[np.ndarray, " B"]:
-        a, b = pairs[batch].T
-        cosine = np.vecdot(even[a], even[b]) + abs(np.vecdot(odd[a], odd[b]))
-        return (cosine > 0.7) & (cosine * np.sqrt(detail[a] * detail[b]) > 0.33)
+    def distances(rows: Int[np.ndarray, " B"]) -> Float[np.ndarray, "B B"]:
+        return 1 - even[rows] @ even[rows].T - abs(odd[rows] @ odd[rows].T)
 
-    return joined(groups, _linked(len(tokens), distinct[pairs], are_copies))
+    links = linkage.spanning_links(even, distances)
+    pairs = (chunk.T for chunk in _chunks(links, _CHUNK_IMAGES))
+    cosines = [np.vecdot(even[a], even[b]) + abs(np.vecdot(odd[a], odd[b])) for a, b in pairs]
+    detail = np.sqrt((energy * richness[distinct])[links].prod(axis=1))
+    similarities = np.concatenate(cosines) * np.minimum(detail / _FULL_DETAIL, 1)
+    return _grouped(exact, distinct, links, similarities, _MARGIN, labels)
 
 
-def repeats(
-    gram: Float[np.ndarray, "N N"], labels: Int[np.ndarray, " N"], groups: Int[np.ndarray, " N"]
-) -> Int[np.ndarray, " N"]:
-    """Images that a kernel takes for each other's twins, if it does so for a third of them.
+def _grouped(
+    exact: Groups,
+    distinct: Int[np.ndarray, " M"],
+    links: linkage.Links,
+    similarities: Float[np.ndarray, " P"],
+    margin: float,
+    labels: Int[ArrayLike, " N"] | None,
+) -> Groups:
+    """Join the `exact` groups by the rule, given links among their `distinct` images."""
+    known = np.full(len(exact), -1) if labels is None else np.asarray(labels)
+    if known.shape != exact.shape:
+        raise ValueError(f"expected a label for each of {len(exact)} images, given {known.shape}")
+    shares = _class_shares(known[distinct], _likest(links, similarities, margin, len(distinct)))
+    near = np.arange(len(exact))
+    near[distinct] = distinct[linkage.isolated_clusters(links, similarities, margin, shares)]
+    return joined(exact, near)
 
-    A twin is much nearer than most of the class, and than the twelfth neighbour. Any set has a few
-    such look-alikes, but only repeats that `groups` has missed, such as digits', make for many.
+
+def _likest(
+    links: linkage.Links, similarities: Float[np.ndarray, " P"], least: float, count: int
+) -> Int[np.ndarray, " M"]:
+    """Return the other end of each image's best link, or itself if that is under `least`."""
+    order = np.argsort(-similarities)
+    best_first = links[order[similarities[order] >= least]]
+    linked, places = np.unique(best_first.ravel(), return_index=True)
+    likest = np.arange(count)
+    likest[linked] = best_first[:, ::-1].ravel()[places]
+    return likest
+
+
+def _class_shares(
+    labels: Int[np.ndarray, " M"], likest: Int[np.ndarray, " M"]
+) -> Float[np.ndarray, " M"]:
+    """Return each image's share of its class, so that a class's worth of images sums to 1.
+
+    A class is whole without a few of its images: a stray or two in ten or more, and those whose
+    `likest` image is of another class, since their labels may be wrong. Unlabelled images take the
+    whole set for their class, without a tenth of it.
     """
-    is_other = (labels[:, None] == labels) & (groups[:, None] != groups)
-    distances = np.where(is_other, gram.diagonal()[:, None] + gram.diagonal() - 2 * gram, np.inf)
-    rank, rows = np.minimum(is_other.sum(axis=1) // 2, _NEIGHBOURS - 1), np.arange(len(gram))
-    further = np.where(rank > 1, np.sort(distances)[rows, rank], 0)
-    usual = np.minimum(further[:, None], further)
-    if np.mean((distances < 0.5 * usual).any(axis=1)) < 1 / 3:
-        return rows
-    pairs = np.argwhere(np.triu(distances < 0.6 * usual))
-    pairs = pairs[np.argsort(distances[*pairs.T])]
-    return _linked(len(gram), pairs, lambda batch: batch >= 0)
+    _, places, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    is_disputed = (labels[likest] != labels) & (labels[likest] >= 0)
+    disputed = np.minimum(np.bincount(places, is_disputed), sizes // 4)
+    sizes = sizes - np.minimum(sizes // 10, _MOST_STRAYS) - disputed
+    return 1 / np.where(labels < 0, len(labels) - len(labels) // 10, sizes[places])
 
 
-def _layouts(tokens: Float[np.ndarray, "B L T D"]) -> tuple:
-    """Each image's hash, layout and richness.
+class _Layouts(NamedTuple):
+    hashes: Int[np.ndarray, " B"]
+    layouts: Float[np.ndarray, "B 4 4 64"]
+    richness: Float[np.ndarray, " B"]
+
+
+def _layouts(tokens: Float[np.ndarray, "B L T D"]) -> _Layouts:
+    """Reduce each image's tokens to what `token_copies` compares.
 
     A layout [across, down, 64] is the spectrum of the patch tokens about their mean, over their
     norm, and projected at random. Richness is their effective rank, (tr G)^2 / tr G^2, less 1.
     """
     count, layers, length, width = tokens.shape
     pooling = _pooling(math.isqrt(length - 1), 4)
-    patches = np.kron(pooling, pooling) @ tokens[
-        :, layers // 2 :, 1 : 1 + pooling.shape[1] ** 2
-    ].astype(np.float32)
+    later = tokens[:, layers // 2 :, 1 : 1 + pooling.shape[1] ** 2].astype(np.float32)
+    patches = np.kron(pooling, pooling) @ later
     patches /= np.sqrt(np.einsum("nltd,nltd->nl", patches, patches) + 1e-12)[..., None, None]
     centred = patches - patches.mean(axis=2, keepdims=True)
     gram = centred @ centred.mT
     rank = np.einsum("nltt->nl", gram) ** 2 / (np.sum(gram**2, axis=(2, 3)) + 1e-12)
     projection = np.random.default_rng(0).standard_normal((rank.shape[1], width, 64), np.float32)
     projected = (centred @ projection).sum(axis=1) / (64 * len(projection)) ** 0.5
-    layouts = scipy.fft.dctn(
-        projected.reshape(count, 4, 4, 64), axes=(1, 2), norm="ortho"
-    ).swapaxes(1, 2)
+    layouts = scipy.fft.dctn(projected.reshape(count, 4, 4, 64), axes=(1, 2), norm="ortho")
     # A ResNet's tokens, which are never negative, vary about twice as much on the same images.
     scale = np.where(patches.min(axis=(1, 2, 3)) < 0, 1, 0.5)
-    return _hashes(tokens), layouts, scale * np.maximum(rank.mean(axis=1) - 1, 0)
+    richness = scale * np.maximum(rank.mean(axis=1) - 1, 0)
+    return _Layouts(_hashes(tokens), layouts.swapaxes(1, 2), richness)
 
 
 def _hashes(arrays: np.ndarray) -> Int[np.ndarray, " N"]:
     return np.fromiter((hash(array.tobytes()) for array in arrays), np.int64)
 
 
-def _linked(
-    count: int, pairs: Int[np.ndarray, "P 2"], are_copies: Callable
-) -> Int[np.ndarray, " N"]:
-    """Kruskal's algorithm on the pairs, likeliest first. It checks only those that could merge."""
-    sets, failures = scipy.cluster.hierarchy.DisjointSet(), 0
-
-    def may_merge(a: int, b: int) -> bool:
-        sets.add(a)
-        sets.add(b)
-        return not sets.connected(a, b) and sets.subset_size(a) + sets.subset_size(b) <= _LARGEST
-
-    waiting = (n for n in range(len(pairs)) if may_merge(*pairs[n].tolist()))
-    # Once fewer than one pair in 16 has passed for a long while, few copies are left.
-    while failures < 100 + count / 50 and (batch := list(islice(waiting, 32))):
-        accepted = pairs[batch][are_copies(np.array(batch))]
-        failures = max(failures + len(batch) - 16 * len(accepted), 0)
-        for a, b in accepted.tolist():
-            if may_merge(a, b):
-                sets.merge(a, b)
-    groups = np.arange(count)
-    groups[list(sets)] = [sets[row] for row in sets]
-    return groups
-
-
 def _firsts(keys: ArrayLike) -> Int[np.ndarray, " N"]:
+    """Return the first row that has each row's key."""
     _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
     return first[inverse]
 
 
-def _chunks(rows: Rows, size: int) -> Iterator[Rows]:
+def _chunks(rows: np.ndarray, size: int) -> Iterator[np.ndarray]:
     return (rows[start : start + size] for start in range(0, len(rows), size))
 
 
-def _leaves(points: Float[np.ndarray, "N D"], rows: Rows, random: Any) -> Iterator[Rows]:
-    """Of a random-projection tree, split at medians."""
-    if len(rows) <= 256:
-        yield rows
-        return
-    start, end = points[random.choice(rows, 2, replace=False)]
-    for half in np.array_split(rows[np.argsort(points[rows] @ (end - start))], 2):
-        yield from _leaves(points, half, random)
-
-
-def _candidates(even: Float[np.ndarray, "N D"], odd: Float[np.ndarray, "N E"]) -> tuple:
-    """Pairs [P, 2] by rising ratio, their ratios, and each row's further neighbour.
-
-    The distance is 1 - even . even - |odd . odd|, which a mirror leaves alone. The ratio is a
-    pair's distance over that to the nearer of its further neighbours (Lowe's ratio test).
-    """
-    count, k = len(even), min(_NEIGHBOURS, len(even) - 1)
-    nearest, distances = np.full((count, k), -1, np.int32), np.full((count, k), np.inf, np.float32)
-    leaves = [np.arange(count)]
-    if count > 3000:  # Four trees take the place of the exact search.
-        points, random = np.hstack([even, abs(odd)]), np.random.default_rng(0)
-        leaves = [leaf for _ in range(4) for leaf in _leaves(points, leaves[0], random)]
-    for rows in leaves:
-        e, o = even[rows], odd[rows]
-        within = 1 - e @ e.T - abs(o @ o.T)
-        np.fill_diagonal(within, np.inf)
-        best = np.argpartition(within, k - 1)[:, :k]
-        known = (rows[best, None] == nearest[rows, None]).any(axis=2)
-        found = np.where(known, np.inf, np.take_along_axis(within, best, 1))
-        both = np.hstack([distances[rows], found])
-        order = np.argsort(both)[:, :k]
-        nearest[rows] = np.take_along_axis(np.hstack([nearest[rows], rows[best]]), order, 1)
-        distances[rows] = np.take_along_axis(both, order, 1)
-    distances = distances.clip(1e-6)
-    ratios = distances / np.minimum(distances[:, -1:], distances[nearest, -1])
-    first, rank = np.nonzero((ratios < 0.85) & (np.arange(count)[:, None] < nearest))
-    order = np.argsort(ratios[first, rank])
-    first, rank = first[order], rank[order]
-    return np.stack([first, nearest[first, rank]], axis=1), ratios[first, rank], nearest[:, -1]
-
-
-def _thumbnails(images: Real[np.ndarray, "N H W C"], rows: Rows) -> Planes:
-    """Grey, and averaged down to at most 32 pixels a side."""
-    _, height, width, channels = images.shape
-    down, across = (_pooling(side, min(side, 32)) for side in (height, width))
-    across = across.repeat(channels, axis=1).T / channels
-    chunks = (images[c].astype(np.float32) for c in _chunks(rows, 1 + 2**17 // images[0].size))
-    return np.concatenate([down @ c.reshape(len(c), height, -1) @ across for c in chunks])
-
-
-def _spectra(planes: Planes) -> Float[np.ndarray, "B 2 32"]:
-    down, across = (
-        scipy.fft.dct(np.eye(side, dtype=np.float32), axis=0)[:8] for side in planes.shape[1:]
-    )
-    spectra = across @ (down @ planes).mT / planes[0].size
-    spectra[:, 0, 0] = 0
-    return np.stack([spectra[:, ::2], spectra[:, 1::2]], axis=1).reshape(len(planes), 2, -1)
-
-
-@cache
-def _blur(side: int, scale: float) -> Float[np.ndarray, "side side"]:
-    return scipy.ndimage.gaussian_filter1d(
-        np.eye(side, dtype=np.float32), scale * side / 32, axis=0
-    )
-
-
-def _blurred(planes: Planes, scale: float) -> Planes:
-    return _blur(planes.shape[1], scale) @ planes @ _blur(planes.shape[2], scale).T.copy()
-
-
-def _band(planes: Planes, scale: float) -> Planes:
-    """One band of frequencies, over its local contrast, so that exposure does not matter."""
-    band = _blurred(planes, scale) - _blurred(planes, 2.7 * scale)
-    return band / np.sqrt(_blurred(band**2, 3 * scale) + 0.1)
-
-
-def _sampled(planes: Planes, points: Float[np.ndarray, "B 2 P"]) -> Float[np.ndarray, "B P"]:
-    """Bilinear, and NaN outside. Points are in [-1/2, 1/2]."""
-    count, height, width = planes.shape
-    y = ((points[:, 0] + 0.5) * height - 0.5).clip(0, height - 1.001)
-    x = ((points[:, 1] + 0.5) * width - 0.5).clip(0, width - 1.001)
-    top, left, flat = np.floor(y), np.floor(x), planes.ravel()
-    corner = (top * width + left).astype(int) + height * width * np.arange(count)[:, None]
-    upper, lower = (
-        flat[n] + (x - left) * (flat[n + 1] - flat[n]) for n in (corner, corner + width)
-    )
-    return np.where((abs(points) < 0.5).all(axis=1), upper + (y - top) * (lower - upper), np.nan)
-
-
-def _aligned(fixed: Planes, moving: Planes) -> Planes:
-    """`moving` under the affine map that best fits `fixed`: Lucas-Kanade, from coarse to fine."""
-    count, height, width = fixed.shape
-    y, x = np.meshgrid(*((np.arange(s) + 0.5) / s - 0.5 for s in (height, width)), indexing="ij")
-    grid = np.stack([y, x, np.ones_like(x)], dtype=np.float32)
-    affine = np.tile(np.eye(2, 3, dtype=np.float32), (count, 1, 1))
-    for scale, steps in (2, 4), (1, 4):
-        target, source = _band(fixed, scale), _band(moving, scale)
-        points = grid[:, ::2, ::2].reshape(3, -1)
-        slopes = np.stack(np.gradient(target, 1 / height, 1 / width, axis=(1, 2)), axis=1)
-        jacobian = (slopes[..., ::2, ::2].reshape(count, 2, 1, -1) * points).reshape(count, 6, -1)
-        solver = np.linalg.inv(jacobian @ jacobian.mT + 10 * np.eye(6, dtype=np.float32)) @ jacobian
-        for _ in range(steps):
-            error = _sampled(source, affine @ points) - target[:, ::2, ::2].reshape(count, -1)
-            affine -= 1.3 * (solver @ np.nan_to_num(error)[..., None]).reshape(count, 2, 3)
-    return _sampled(moving, affine @ grid.reshape(3, -1)).reshape(fixed.shape)
-
-
-def _agreement(a: Planes, b: Planes, lag: int) -> Float[np.ndarray, "B P"]:
-    """1 where the mixed differences have one sign, -1 where they differ, and 0 where one is flat.
-
-    Signs give a strong outline no more weight than faint texture; bars and stripes have none.
-    """
-    a, b = (planes[:, lag:] - planes[:, :-lag] for planes in (a, b))
-    a, b = ((planes[..., lag:] - planes[..., :-lag]).reshape(len(planes), -1) for planes in (a, b))
-    return np.sign(a * b, where=(abs(a) > 0.01) & (abs(b) > 0.01), out=np.zeros_like(a))
-
-
-def _saved_again(pair: UInt8[np.ndarray, "2 H W C"]) -> bool:
-    """For digits and drawings, which are mostly flat: do the pixels agree wherever both vary?"""
-    top, left = (max(side - 128, 0) // 2 for side in pair.shape[1:3])
-    a, b = pair[:, None, top : top + 128, left : left + 128].mean(axis=-1)
-    votes = _agreement(a, b, 1)
-    cast = np.count_nonzero(votes)
-    return bool(votes.sum() > max(cast / 4, 5 * cast**0.5))
+def _image_chunks(images: Pixels, rows: Int[np.ndarray, " B"]) -> Iterator[np.ndarray]:
+    return _chunks(rows, 1 + _CHUNK_VALUES // math.prod(images.shape[1:]))

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import Int
@@ -14,8 +15,10 @@ _MOST_NAMED = 20
 
 
 def _naming(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED:,} more" * (len(names) > _MOST_NAMED)
-    return ", ".join(names[:_MOST_NAMED]) + more
+    shown = ", ".join(names[:_MOST_NAMED])
+    if len(names) > _MOST_NAMED:
+        return f"{shown} and {len(names) - _MOST_NAMED:,} more"
+    return shown
 
 
 def _regrouped(parts: Sequence[Examples], groups: Int[np.ndarray, " N"]) -> list[Examples]:
@@ -28,15 +31,16 @@ def _regrouped(parts: Sequence[Examples], groups: Int[np.ndarray, " N"]) -> list
 
 def joined(parts: Sequence[Examples], found: Int[np.ndarray, " N"]) -> list[Examples]:
     """The parts, with their groups joined by those `found`, which run through all parts."""
-    return _regrouped(parts, copies.joined(np.concatenate([part.groups for part in parts]), found))
+    return _regrouped(parts, copies.joined(_column(parts, "groups"), found))
 
 
-def with_copies(parts: Sequence[Examples], found: Int[np.ndarray, " N"]) -> list[Examples]:
-    """`joined` by groups of near copies, with a notice."""
-    labels, ids, groups = (
-        np.concatenate([getattr(part, name) for part in parts])
-        for name in ("labels", "ids", "groups")
-    )
+def _column(parts: Sequence[Examples], name: str) -> np.ndarray:
+    return np.concatenate([getattr(part, name) for part in parts])
+
+
+def _with_copies(parts: Sequence[Examples], found: Int[np.ndarray, " N"]) -> list[Examples]:
+    """Join the parts' groups by groups of copies, and say so."""
+    labels, ids, groups = (_column(parts, name) for name in ("labels", "ids", "groups"))
     if merged := len(np.unique(groups)) - len(np.unique(copies.joined(groups, found))):
         notice(
             f"{merged:,} images are copies or near copies of others. Each stays with its own in "
@@ -48,13 +52,34 @@ def with_copies(parts: Sequence[Examples], found: Int[np.ndarray, " N"]) -> list
     return joined(parts, found)
 
 
-def of_source(parts: Sequence[Examples], given: Sequence[np.ndarray | None]) -> list[Examples]:
-    """A source's splits, grouped by their pixels and by the text that it gives for each image."""
+def of_source(
+    parts: Sequence[Examples], given: Sequence[np.ndarray | None], near_copies: bool
+) -> list[Examples]:
+    """Group a source's splits by the text that it gives for each image, and by their pixels.
+
+    Exact copies are always joined, and near ones with `near_copies`.
+    """
     texts = [np.full(len(p), "") if t is None else t for p, t in zip(parts, given, strict=True)]
     names, numbers = np.unique(np.concatenate(texts), return_inverse=True)
     groups = np.where(names[numbers] == "", len(names) + np.arange(len(numbers)), numbers)
-    near = copies.pixel_copies(np.concatenate([part.images for part in parts]))
-    return with_copies(_regrouped(parts, groups), near)
+    images = _column(parts, "images")
+    if near_copies:
+        found = copies.pixel_copies(images, _column(parts, "labels"))
+    else:
+        found = copies.exact_copies(images)
+    return _with_copies(_regrouped(parts, groups), found)
+
+
+def with_tokens(parts: Sequence[Examples], tokens: Any) -> list[Examples]:
+    """Join the parts' groups by the near copies that a backbone shows.
+
+    `tokens` are the pooled tokens of all parts in turn, and an array of rows indexes them.
+    """
+    is_blank = np.concatenate([copies.is_blank(part.images) for part in parts])
+    found = copies.token_copies(tokens, np.where(is_blank, -1, _column(parts, "labels")))
+    # Blank images have equal tokens, but nothing in common.
+    found[is_blank] = len(found) + np.flatnonzero(is_blank)
+    return _with_copies(parts, found)
 
 
 def announce_seen(data: Dataset) -> None:
