@@ -16,7 +16,6 @@ from bda_jax.heads.fit import Fit, Inputs, Labelling, Support
 from bda_jax.heads.pool import can_guide, self_trained
 from bda_jax.heads.sparse import SparseFit, Total, sparse_gp, summed
 from bda_jax.kernels import RarePatchKernel, TokenKernel
-from bda_jax.metrics.copies import joined, repeats
 
 _FEWEST_EVIDENCE_EXAMPLES, _MOST_EVIDENCE_EXAMPLES = 16, 1000
 _SPARSE_RIDGES = 0.01, 0.03, 0.1, 0.3, 1.0
@@ -121,10 +120,9 @@ def token_gp(
             total=total,
         )
         return SparseTokenFit(**vars(fit))
-    twins = repeats(gram := terms @ weights, *labelling[:2])
-    labelling = labelling._replace(groups=joined(labelling.groups, twins))
+    gram = terms @ weights
     fit = _exact_fit(kernel, x, gram, noise, labelling, pool if has_pool else None, directions)
-    return TokenFit(**vars(fit), repeats=twins)
+    return TokenFit(**vars(fit))
 
 
 def _evidence_rows(labelling: Labelling, order: Int[np.ndarray, " N"]) -> Int[np.ndarray, " M"]:

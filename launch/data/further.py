@@ -37,7 +37,7 @@ def labelled(
     numbers = labels.numbered_like(raw, source.class_names, like.class_names, like.class_labels)
     images = prepared_like(raw.images, like.form, raw.where)
     examples = Examples.of(images, numbers, arrays.ids_of(raw.images), raw.is_random)
-    return grouping.of_source([examples], [raw.groups])[0]
+    return grouping.of_source([examples], [raw.groups], near_copies=True)[0]
 
 
 def with_pool(

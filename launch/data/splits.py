@@ -121,7 +121,8 @@ def prepared(
         for name, raw in source.splits.items()
     }
     given = [raw.groups for raw in source.splits.values()]
-    return dict(zip(parts, grouping.of_source([*parts.values()], given), strict=True)), like
+    grouped = grouping.of_source([*parts.values()], given, near_copies=True)
+    return dict(zip(parts, grouped, strict=True)), like
 
 
 def load(

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from bda_jax.heads import Fit
-from bda_jax.metrics import copies
 from launch.configs.one_pass import TrainingSet
 from launch.data import grouping
 from launch.data.examples import Dataset
@@ -25,7 +24,7 @@ def grouped(data: Dataset, encoder: Encoder) -> Dataset:
     if not (isinstance(encoder, TokenEncoder) and (pooled := encoder.backbone.pooled)):
         return data
     tokens = encoder.tokens(data.column("images"), pooled)
-    train, val, test = grouping.with_copies(data[:3], copies.token_copies(tokens))
+    train, val, test = grouping.with_tokens(data[:3], tokens)
     return data._replace(train=train, val=val, test=test)
 
 

@@ -160,7 +160,8 @@ class Predictor:
             known = (self.saved_reference or Reference()).digests[: self.record.task.num_train]
             return np.isin(examples.groups, examples.groups[np.isin(examples.digests, known)])
         apart = dataclasses.replace(examples, groups=examples.groups + own.train.groups.max() + 1)
-        near = copies.pixel_copies(np.concatenate([own.train.images, examples.images]))
+        both = Examples.joined([own.train, examples])
+        near = copies.pixel_copies(both.images, both.labels)
         train, test = grouping.joined([own.train, apart], near)
         data = fitting.grouped(
             Dataset(train, test.take(np.arange(0)), test, own.description), self.encoder

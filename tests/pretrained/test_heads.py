@@ -197,13 +197,3 @@ def test_telling_class_names_help_one_label_a_class_and_useless_ones_do_no_harm(
     ]
     named, useless, none = (accuracy(fit, x[63:], y[63:]) for fit in fits)
     assert named > 0.9 > none and useless > none - 0.05
-
-
-def test_repeats_that_no_group_declares_are_still_left_out_together():
-    (x, y), objects = examples(30, strength=0), np.arange(30).repeat(3)
-    fit = heads.token_gp(x[objects] + 0.2 * examples(90, seed=1, strength=0)[0], y[objects])
-    assert np.mean(fit.held_out().log_probs.argmax(1) != y[objects]) > 0.5
-    np.testing.assert_array_equal(np.unique(fit.twins(), return_inverse=True)[1], objects)
-    assert (
-        np.mean(fit.latent(examples(60, 2, strength=0)[0])[1] > fit.link.variance_threshold) < 0.15
-    )
