@@ -20,10 +20,11 @@ from launch.data import splits
 from launch.estimator import ImageClassifier
 from launch.experiments.comparison import markdown
 
+_QUICK = {"resolution": 84, "rare_patches": False}
 _BURST_OBJECTS = 60
 _MOST_EXACT, _FEW_INDUCING = 2000, 300
 _DISTINCT_IMAGES = 600
-_LABELLED_OBJECTS, _NEW_OBJECTS, _SHOTS = 150, 450, 3
+_LABELLED_OBJECTS, _NEW_OBJECTS, _SHOTS = 150, 320, 3
 _MAX_ERROR = 0.05
 
 
@@ -76,9 +77,9 @@ def bursts(options: argparse.Namespace) -> None:
     for name, counts in cases:
         originals = objects(getattr(options, name), _LABELLED_OBJECTS + _NEW_OBJECTS, options.seed)
         train, truth = _bursts(originals, counts, options.seed)
-        claimed, found = claim(train, options.settings)
+        claimed, found = claim(train, _QUICK | options.settings)
         is_same = np.array_equal(found, truth)
-        honest = claimed if is_same else claim(train, options.settings, truth)[0]
+        honest = claimed if is_same else claim(train, _QUICK | options.settings, truth)[0]
         if len(counts) == _BURST_OBJECTS:
             errors.append([claimed, honest])
         lengths = " or ".join(map(str, sorted({*counts})))
@@ -114,7 +115,8 @@ def distinct(options: argparse.Namespace) -> None:
     rows = [["Set", "Images", "Joined"]]
     for name, (images, labels) in sets.items():
         for count in _DISTINCT_IMAGES // 6, _DISTINCT_IMAGES:
-            model = ImageClassifier(settings=options.settings).fit(images[:count], labels[:count])
+            model = ImageClassifier(settings=_QUICK | options.settings)
+            model.fit(images[:count], labels[:count])
             groups = groups_of(model)
             rows.append([name, f"{count}", f"{100 * np.mean(np.bincount(groups)[groups] > 1):.1f}"])
     print(markdown(rows), flush=True)
@@ -132,21 +134,21 @@ def _outcome(train: Labelled, new: Labelled, settings: dict[str, Any]) -> list[f
 def promises(options: argparse.Namespace) -> None:
     """Print how often `max_error` holds on new objects, and what 90% label sets cover."""
     rows = [["Set", "Shots", "Promise held", "Any accepted", "Accepted", "Their error", "Coverage"]]
+    # At a lower resolution the model is too poor to accept anything, which keeps any promise.
+    settings = _QUICK | {"resolution": 154} | options.settings
     for name in options.sets:
         images, labels = objects(
             getattr(options, name), _LABELLED_OBJECTS + _NEW_OBJECTS, options.seed
         )
         random = np.random.default_rng(options.seed)
-        views = np.stack([shots(image, random, _SHOTS) for image in images])
-        for count in 1, _SHOTS:
-            outcomes = []
+        repeated = np.stack([shots(image, random, _SHOTS) for image in images])
+        for views in images[:, None], repeated:
+            count, outcomes = views.shape[1], []
             for draw in range(options.draws):
                 order = np.random.RandomState(draw).permutation(len(labels))
                 known, new = np.split(order, [_LABELLED_OBJECTS])
-                train = Labelled(np.concatenate(views[known, :count]), labels[known].repeat(count))
-                outcomes.append(
-                    _outcome(train, Labelled(views[new, 0], labels[new]), options.settings)
-                )
+                train = Labelled(np.concatenate(views[known]), labels[known].repeat(count))
+                outcomes.append(_outcome(train, Labelled(views[new, 0], labels[new]), settings))
             accepted, wrong, covered = np.transpose(outcomes)
             cells = [
                 f"{np.sum(wrong <= _MAX_ERROR * accepted)} of {options.draws}",
@@ -167,12 +169,7 @@ def main() -> None:
     parser.add_argument("--frames", nargs="+", type=int, default=[3, 13, 30, 100])
     parser.add_argument("--draws", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0, help="of the objects and their frames")
-    parser.add_argument(
-        "--settings",
-        type=json.loads,
-        default={"resolution": 84, "rare_patches": False},
-        help="the config's fields, as JSON",
-    )
+    parser.add_argument("--settings", type=json.loads, default={}, help="config fields, as JSON")
     options = parser.parse_args()
     for study in options.studies:
         studies[study](options)

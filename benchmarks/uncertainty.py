@@ -27,6 +27,7 @@ from launch.experiments.comparison import summary
 FIGURES: dict[str, dict[str, list[float]]] = collections.defaultdict(
     lambda: collections.defaultdict(list)
 )
+_SETS = "cifar10", "trashnet", "breastmnist", "mnist", "magnetic_tile"
 TRASHNET = {
     "cardboard": 403,
     "glass": 501,
@@ -52,7 +53,7 @@ def tiles(source: str) -> tuple[Labelled, np.ndarray]:
 
 def each_draw(options: argparse.Namespace, *names: str) -> Iterator[tuple]:
     """A set's name, its random stream, each class's images to draw from, and its test images."""
-    for name in names or ("cifar10", "trashnet", "breastmnist", "mnist", "magnetic_tile"):
+    for name in names or _SETS:
         for draw in range(DRAWS):
             random = np.random.RandomState(draw)
             if name != "magnetic_tile":
@@ -92,14 +93,20 @@ def record_claims(subject: str, train: Labelled, test: Labelled) -> None:
 
 def repeats(options: argparse.Namespace) -> None:
     """Eight objects of each class, or twenty of two, with three shots each and no group column."""
-    for name in "cifar10", "trashnet", "breastmnist", "mnist":
+    for name in options.repeated:
+        if name == "magnetic_tile":
+            _repeated_tiles(options.magnetic_tile)
+            continue
         pool, random = chosen_images(name, getattr(options, name))["pool"], np.random.default_rng(0)
         count = 20 if len(pool) == 2 else 8
         every = np.array([[shots(x, random) for x in k[-DRAWS * count :]] for k in pool])
         for draw in range(DRAWS):
             parts = np.split(drawn(every, draw), [count], axis=1)
             record_claims(name, *(flat([np.concatenate(k) for k in part]) for part in parts))
-    (images, labels), tile = tiles(options.magnetic_tile)
+
+
+def _repeated_tiles(source: str) -> None:
+    (images, labels), tile = tiles(source)
     for draw in range(DRAWS):
         random, own = np.random.RandomState(draw), [np.unique(tile[labels == k]) for k in range(6)]
         chosen = np.concatenate([random.permutation(k)[: min(10, len(k) // 2)] for k in own])
@@ -237,6 +244,7 @@ def main() -> None:
     parser = parser_of("uncertainty", __doc__)
     parser.add_argument("studies", nargs="+", choices=studies)
     parser.add_argument("--magnetic_tile", help="its table, with the columns file, label and tile")
+    parser.add_argument("--repeated", nargs="+", choices=_SETS, default=_SETS, help="for repeats")
     parser.add_argument("--workdirs", nargs="+", help="finished runs on MNIST")
     parser.add_argument("--foreign", nargs="+", default=[], help="sources of other images")
     options = parser.parse_args()

@@ -22,10 +22,12 @@ Groups = Int[np.ndarray, " N"]
 _MARGIN = 0.22
 """In similarity, which is about 0 for unrelated images, and 1 or more for equal ones."""
 _SMALLEST_SIDE = 10
-_BLANK_LEVELS, _BLANK_FRACTION = 4, 0.01
+_NOISE_LEVELS, _MARK_FRACTION, _BLANK_DEVIATION = 20, 0.01, 2
 _MOST_STRAYS = 2
 _PATIENCE, _RARE = 6000, 0.005
+"""Alignment ends once so many links in a row have under this fraction of clear copies."""
 _FULL_DETAIL = 0.5
+"""A layout's energy times its richness. Photographs have about 0.8, and digits about 0.2."""
 _CHUNK_IMAGES, _CHUNK_VALUES = 64, 2**20
 
 
@@ -38,14 +40,21 @@ def joined(*groupings: Int[ArrayLike, " N"]) -> Groups:
 
 
 def is_blank(images: Pixels) -> Bool[np.ndarray, " N"]:
-    """Whether 99% of each image is within 4 levels of one colour."""
+    """Whether each image is one colour, but for faint noise and a small mark.
+
+    That is, 99% of it is within 20 levels of its median, and the means of that part over an 8 x 8
+    grid have a deviation under 2 levels.
+    """
     found = np.zeros(len(images), bool)
+    down, across = (_pooling(length, min(length, 8)) for length in images.shape[1:3])
     for rows in _image_chunks(images, np.arange(len(images))):
         planes = np.moveaxis(images[rows], 3, 1).astype(np.int16, order="C")
-        values = planes.reshape(*planes.shape[:2], -1)
-        colours = np.sort(values, axis=2)[:, :, values.shape[2] // 2, None]
-        differs = (abs(values - colours) > _BLANK_LEVELS).any(axis=1)
-        found[rows] = differs.mean(axis=1) < _BLANK_FRACTION
+        values = np.sort(planes.reshape(*planes.shape[:2], -1), axis=2)
+        planes -= values[:, :, values.shape[2] // 2, None, None]
+        is_mark = (abs(planes) > _NOISE_LEVELS).any(axis=1, keepdims=True)
+        is_faint = is_mark.mean(axis=(1, 2, 3)) < _MARK_FRACTION
+        means = down @ np.where(is_mark[is_faint], 0, planes[is_faint]) @ across.T
+        found[rows[is_faint]] = means.std(axis=(2, 3)).max(axis=1) < _BLANK_DEVIATION
     return found
 
 

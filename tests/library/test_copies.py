@@ -163,13 +163,13 @@ def blanks():
     """Black, white, a colour, faint noise, and a scanner's small mark: each of them twice."""
     images = np.zeros((5, 48, 64, 3), np.uint8)
     images[1], images[2], images[4, 2:6, 2:6] = 255, (200, 30, 90), 255
-    images[3] = np.random.default_rng(0).integers(0, 4, images.shape[1:])
+    images[3] = np.random.default_rng(0).normal(10, 5, images.shape[1:]).clip(0)
     return images.repeat(2, axis=0)
 
 
 @pytest.mark.parametrize("search", [exact_copies, pixel_copies])
 def test_blank_images_join_nothing(search):
-    faint = scenes(6) // 4
+    faint = scenes(6) // 8
     images = np.concatenate([blanks(), faint, faint[:1]])
     assert is_blank(images).tolist() == [True] * 10 + [False] * 7
     assert search(images).tolist() == [*range(16), 10]
