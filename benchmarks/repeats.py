@@ -1,8 +1,10 @@
 """What `pretrained_tick` claims when objects repeat, and no group column says so.
 
     python -m benchmarks.repeats bursts distinct promises --trashnet=FOLDER
+    python -m benchmarks.repeats coverage --sets breastmnist --breastmnist=FILE.npz
 
-All goes through the estimator. To be quick, the default has a low resolution and no rare patches.
+All goes through the estimator. To be quick, all but `coverage` take a low resolution and no rare
+patches.
 """
 
 import argparse
@@ -13,12 +15,12 @@ from typing import Any
 import numpy as np
 
 from bda_jax.metrics import copies
-from benchmarks.few_labels import SETS, Labelled, parser_of
+from benchmarks.few_labels import DRAWS, SETS, Labelled, chosen_images, flat, parser_of
 from benchmarks.shots import frames, shots
 from launch import configs
 from launch.data import splits
 from launch.estimator import ImageClassifier
-from launch.experiments.comparison import markdown
+from launch.experiments.comparison import markdown, summary
 
 _QUICK = {"resolution": 84, "rare_patches": False}
 _BURST_OBJECTS = 60
@@ -161,8 +163,27 @@ def promises(options: argparse.Namespace) -> None:
     print(markdown(rows), flush=True)
 
 
+def coverage(options: argparse.Namespace) -> None:
+    """Print what label sets cover on the repeats of `benchmarks.uncertainty`, over more draws."""
+    rows = [["Set", "Draws", "Coverage"]]
+    for name in options.sets:
+        pool, random = chosen_images(name, getattr(options, name))["pool"], np.random.default_rng(0)
+        count = 20 if len(pool) == 2 else 8
+        every = np.array([[shots(x, random) for x in k[-DRAWS * count :]] for k in pool])
+        covered = []
+        for draw in range(options.draws):
+            order = np.random.RandomState(draw).permutation(every.shape[1])
+            train = flat([np.concatenate(k) for k in every[:, order[:count]]])
+            new = flat(every[:, order[count:], draw % _SHOTS])
+            model = ImageClassifier(settings=options.settings).fit(*train)
+            sets = model.predict_uncertainty(new.images).label_set
+            covered.append(100 * sets[np.arange(len(sets)), new.labels].mean())
+        rows.append([SETS[name][0], f"{options.draws}", summary(covered, 1)])
+    print(markdown(rows), flush=True)
+
+
 def main() -> None:
-    studies = {study.__name__: study for study in (bursts, distinct, promises)}
+    studies = {study.__name__: study for study in (bursts, distinct, promises, coverage)}
     parser = parser_of("repeats", __doc__)
     parser.add_argument("studies", nargs="+", choices=studies)
     parser.add_argument("--sets", nargs="+", choices=SETS, default=["trashnet", "cifar10"])
