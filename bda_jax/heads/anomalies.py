@@ -43,6 +43,9 @@ class AnomalyFit(Fit):
     owners: Int[np.ndarray, " M"]
     outliers: Int[np.ndarray, " O"]
 
+    def set_aside(self) -> Int[np.ndarray, " O"]:
+        return self.outliers
+
     def maps(self, x: ArrayLike) -> Float[Array, "N h w"]:
         """The variance at each patch, from 0 for a familiar one to 1."""
         return jax.lax.map(lambda a: _at_patches(self.posterior, a)[0], jnp.asarray(x))

@@ -170,6 +170,22 @@ class Fit(PyTree):
         """
         raise NotImplementedError
 
+    def layers(self) -> list[Any]:
+        """The layers to picture, each with a `kernel` and an `inducing` set."""
+        return []
+
+    def patch_responses(self, x: ArrayLike) -> Float[Array, "N rows columns K"] | None:
+        """The last of those layers' response to each patch; None if it has no such map."""
+        return None
+
+    def ridge_scores(self) -> list[tuple[float, ...]]:
+        """Each ridge that it tried, with its leave-one-out NLPD and its log evidence."""
+        return []
+
+    def set_aside(self) -> Int[np.ndarray, " M"]:
+        """The training examples that it took for outliers, and did not learn from."""
+        return np.zeros(0, int)
+
     def held_out(self) -> HeldOut:
         """Every training example's, or for `sparse_gp` those of about 2,000."""
         return self.left_out

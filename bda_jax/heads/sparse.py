@@ -12,6 +12,7 @@ from bda_jax._core.groups import whole_groups
 from bda_jax._core.losses import one_hot
 from bda_jax.gp.collapsed import CollapsedGP, SparsePosterior, Statistics, gaussian_posterior
 from bda_jax.gp.features import Features
+from bda_jax.gp.invariances import OrbitFeatures
 from bda_jax.heads.batches import in_batches, padded_batches
 from bda_jax.heads.fit import Fit, HeldOut, Inputs, Labelling
 
@@ -36,6 +37,17 @@ class SparseFit(Fit):
     """Its `posterior` is a `SparsePosterior`."""
 
     search: RidgeSearch
+
+    def layers(self) -> list[Any]:
+        return [*self.posterior.features.layers, self.posterior.features]
+
+    def patch_responses(self, x: ArrayLike) -> Float[Array, "N rows columns K"] | None:
+        if isinstance(self.posterior.features, OrbitFeatures):
+            return None  # A prediction is a mean over warps, whose patches do not line up.
+        return jax.jit(SparsePosterior.patch_responses)(self.posterior, x)
+
+    def ridge_scores(self) -> list[tuple[float, ...]]:
+        return list(zip(*(np.asarray(scores).tolist() for scores in self.search), strict=True))
 
     def all_held_out(self, inputs: Inputs, labels: ArrayLike, groups: ArrayLike) -> HeldOut:
         labelling = Labelling.of(inputs, labels, groups, self.posterior.num_classes)

@@ -9,6 +9,7 @@ from jaxtyping import Array, ArrayLike
 
 from bda_jax import Algorithm, Classifier, algorithms
 from bda_jax.augmentations import Augmentation, LabelAugmentation, with_mixing
+from bda_jax.interfaces import Images
 from launch.configs.shared import RunConfig, Task, setting
 from launch.runtime.console import UserError
 
@@ -123,6 +124,14 @@ class Config(RunConfig):
     def describe_generator(self, params: Any, task: Task) -> dict[str, list[float]]:
         """What the generator has learned, for the report: by title, a value for each class."""
         return {}
+
+    def describe_layers(self, params: Any) -> list[Any]:
+        """The classifier's layers for the report, each with a `kernel` and an `inducing` set."""
+        return []
+
+    def patch_responses(self, params: Any, images: Images) -> Array | None:
+        """The last of those layers' response to each patch of images in [0, 1], for the report."""
+        return None
 
     def make_algorithm(self, task: Task) -> Algorithm:
         """The whole method, built from the other hooks. By default it is plain training."""

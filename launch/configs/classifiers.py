@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import flax.linen as nn
 import jax
@@ -11,6 +11,7 @@ import optax
 from jaxtyping import Array
 
 from bda_jax import Algorithm, Classifier, algorithms, gp, kernels, nets, optimizers
+from bda_jax.interfaces import Images
 from launch.configs.base import Config
 from launch.configs.shared import Task, setting
 from launch.runtime.console import UserError
@@ -161,6 +162,16 @@ class GPConfig(Config):
     def for_cross_validation(self) -> Self:
         """Drop the warm start, which has seen every label."""
         return dataclasses.replace(self, warm_start="")
+
+    def describe_layers(self, params: Any) -> list[Any]:
+        """A subclass's own classifier need not be a `DeepGP`."""
+        return list(params.layers) if isinstance(params, gp.DeepGP) else []
+
+    def patch_responses(self, params: Any, images: Images) -> Array | None:
+        if type(self).make_classifier is not GPConfig.make_classifier:
+            return None  # A user's own classifier may scale the pixels in any way.
+        keys = jax.random.split(jax.random.key(0), len(images))
+        return jax.jit(gp.DeepGP.patch_responses)(params, keys, images)
 
     def make_patch_kernel(self, variance: Array, lengthscale: Array) -> kernels.Kernel:
         """A layer's kernel on flattened patches, given initial values that suit its input."""

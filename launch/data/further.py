@@ -22,7 +22,11 @@ def unlabelled(
 
 
 def labelled(
-    source_name: str, split_name: str, like: Description, columns: Columns = GUESSED
+    source_name: str,
+    split_name: str,
+    like: Description,
+    columns: Columns = GUESSED,
+    near_copies: bool = True,
 ) -> Examples:
     """A split of another source. A lone split is always used."""
     source = sources.read(source_name, columns)
@@ -37,7 +41,7 @@ def labelled(
     numbers = labels.numbered_like(raw, source.class_names, like.class_names, like.class_labels)
     images = prepared_like(raw.images, like.form, raw.where)
     examples = Examples.of(images, numbers).described_by(raw, sources.root_of(source_name))
-    return grouping.of_source([examples], [raw.groups])[0]
+    return grouping.of_source([examples], [raw.groups], near_copies)[0]
 
 
 def with_pool(

@@ -125,7 +125,7 @@ def prepared(
         Examples.of(images[name], numbers[name]).described_by(raw, root)
         for name, raw in source.splits.items()
     ]
-    parts = group(parts, [raw.groups for raw in source.splits.values()])
+    parts = group(parts, [raw.groups for raw in source.splits.values()], config.near_copies)
     return dict(zip(source.splits, parts, strict=True)), form
 
 

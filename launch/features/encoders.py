@@ -49,6 +49,9 @@ class PixelEncoder:
     def inputs(self, images: Pixels) -> Inputs:
         return PixelInputs(images)
 
+    def pooled(self, images: Pixels) -> Inputs | None:
+        return None
+
 
 class Computed(NamedTuple):
     """Each image's tokens as a batch of one, and whether there was room to keep them."""
@@ -85,6 +88,10 @@ class TokenEncoder:
 
     def inputs(self, images: Pixels) -> Inputs:
         return self.tokens(images, self.backbone.summary)
+
+    def pooled(self, images: Pixels) -> Inputs | None:
+        """The tokens in which to look for near copies, if the backbone has such."""
+        return self.tokens(images, self.backbone.pooled) if self.backbone.pooled else None
 
     def tokens(self, images: Pixels, summary: Callable[[Any], Any]) -> Inputs:
         """An array of rows indexes them. As many as can be kept are computed now."""

@@ -1,18 +1,13 @@
 """The near copies that a backbone's tokens show, and the pixels did not."""
 
-from bda_jax.heads.fit import Inputs
+import numpy as np
+from jaxtyping import Int
+
 from bda_jax.metrics import copies
 from launch.configs import RunConfig
 from launch.data import grouping
 from launch.data.examples import Dataset, Pixels
-from launch.features.encoders import Encoder, TokenEncoder
-
-
-def pooled_tokens(encoder: Encoder, images: Pixels) -> Inputs | None:
-    """The tokens in which to look for near copies, if the encoder has such."""
-    if isinstance(encoder, TokenEncoder) and (pooled := encoder.backbone.pooled):
-        return encoder.tokens(images, pooled)
-    return None
+from launch.features.encoders import Encoder
 
 
 def settled(data: Dataset, config: RunConfig, encoder: Encoder) -> Dataset:
@@ -20,7 +15,15 @@ def settled(data: Dataset, config: RunConfig, encoder: Encoder) -> Dataset:
 
     This follows the split, so that only the images that a run uses go through its backbone.
     """
-    tokens = pooled_tokens(encoder, data.column("images"))
+    tokens = encoder.pooled(data.column("images")) if config.near_copies else None
     if tokens is None:
         return data
-    return data.with_parts(grouping.with_copies(data.parts, copies.token_copies(tokens)))
+    return data.with_parts(grouping.with_tokens(data.parts, tokens))
+
+
+def of_unlabelled(images: Pixels, config: RunConfig, encoder: Encoder) -> Int[np.ndarray, " N"]:
+    """Return a group for each image."""
+    if not config.near_copies:
+        return copies.exact_copies(images)
+    groups, tokens = copies.pixel_copies(images), encoder.pooled(images)
+    return groups if tokens is None else copies.joined(groups, copies.token_copies(tokens))

@@ -5,6 +5,8 @@ import numpy as np
 from launch.data.examples import Dataset
 from launch.runtime.console import UserError, notice
 from launch.workdir.folder import Workdir
+from launch.workdir.migrations import fits
+from launch.workdir.record import Record
 from launch.workdir.reference import SavedFit
 
 
@@ -48,8 +50,11 @@ def _changes(last: SavedFit, data: Dataset) -> list[str]:
     return changes
 
 
-def is_current(last: SavedFit, data: Dataset) -> bool:
+def is_current(last: SavedFit, record: Record, data: Dataset) -> bool:
     """Return whether a new fit would be the same. If not, say what has changed."""
+    if fits.record_for(last.fitted.fit, record) != record:
+        notice("Fitting again: an earlier release made the last fit.")
+        return False
     groups = last.reference.groups
     is_same = last.description.is_of_same_data(data.description)
     if is_same and groups is not None and np.array_equal(groups, data.column("groups")):

@@ -61,9 +61,21 @@ class Detector(Trained):
 
     @classmethod
     def calibrated(cls, model: Model, data: Dataset) -> Self:
-        """The threshold is a conformal quantile of the training images' held-out novelty."""
-        rate, novelty = model.record.choice.config.false_alarm_rate, model.held_out_novelty()
-        threshold = metrics.conformal_quantile(novelty, 1 - rate, data.train.groups)
+        """The threshold is a conformal quantile of the training images' held-out novelty.
+
+        Those that look defective have no part in it.
+        """
+        if len(outliers := model.outliers()):
+            notice(
+                f"Warning: {len(outliers):,} of the normal training images look defective, and are "
+                f"set aside: {', '.join(data.train.ids[outliers])}. If they are good, add more like "
+                "them, or set config.max_contamination=0."
+            )
+        rate = model.record.choice.config.false_alarm_rate
+        novelty, groups = (
+            np.delete(x, outliers) for x in (model.held_out_novelty(), data.train.groups)
+        )
+        threshold = metrics.conformal_quantile(novelty, 1 - rate, groups)
         detector = cls(model, Reference(threshold if threshold < math.inf else None).knowing(data))
         if detector.threshold is None:
             notice(f"Warning: is_novel is left empty. {detector.too_few()}")
@@ -78,7 +90,9 @@ class Detector(Trained):
         """Say why there is no threshold."""
         rate, groups = self.record.choice.config.false_alarm_rate, self.reference.groups
         assert groups is not None
-        count = len(np.unique(groups[: self.record.task.num_train]))
+        count = len(
+            np.unique(np.delete(groups[: self.record.task.num_train], self.model.outliers()))
+        )
         return (
             f"A false-alarm rate of {100 * rate:g}% needs {math.ceil(round(1 / rate - 1, 9)):,} "
             f"normal images of different groups, and there are {count:,}. Add some, or raise "
@@ -134,6 +148,7 @@ class Detector(Trained):
             "auroc": diagnostics.auroc(novelty, is_bad),
             "detected": flagged(is_bad),
             "false_alarms": flagged(~is_bad & has_normal),
+            "set_aside": data.train.ids[self.model.outliers()].tolist(),
         }
         has_mask = np.array([len(masks) > 0 for masks in examples.masks], bool)
         if has_mask.any():

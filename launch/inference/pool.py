@@ -45,7 +45,8 @@ class Pool:
     """
 
     def __init__(self, images: Images, chosen: Choice, like: Description | None = None) -> None:
-        self.images, self.config = images, chosen.config
+        self.images = images = arrays.decoded_for(images, like.form) if like else images
+        self.config = chosen.config
         self.faults = decoding.faults(images, decoding.header)
         if len(self.faults) == len(images):
             raise UserError("\n".join(["No image can be read:", *self.faults.values()]))
@@ -110,7 +111,10 @@ class Pool:
             return pooled(tokens)
 
         by_tokens = copies.token_copies(_OnDemand(len(self), tokens_of))
-        self.groups = copies.joined(by_tokens, copies.pixel_copies(np.stack(thumbnails)))
+        if self.config.near_copies:
+            self.groups = copies.joined(by_tokens, copies.pixel_copies(np.stack(thumbnails)))
+        else:
+            self.groups = copies.exact_copies(np.stack(thumbnails))
 
 
 class _OnDemand:

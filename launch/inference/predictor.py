@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int, UInt8
 
-from bda_jax.metrics import copies
 from bda_jax.metrics.uncertainty import label_set_limits
 from launch.data import further, grouping, splits
 from launch.data.examples import Dataset, Examples, Pixels
@@ -20,6 +19,7 @@ from launch.inference.columns import prediction_columns
 from launch.inference.trained import Evaluation, Request, Result, Trained
 from launch.inference.uncertainty import DEFAULT_COVERAGE, Uncertainty
 from launch.models.base import Model
+from launch.runtime import console
 from launch.runtime.console import UserError, notice
 from launch.workdir.reference import Reference
 
@@ -171,11 +171,12 @@ class Predictor(Trained):
             notice(f"Warning: only exact copies of training images can be left out. {error}")
             known = self.saved_reference.digests[: self.record.task.num_train]
             return np.isin(examples.groups, examples.groups[np.isin(examples.digests, known)])
-        apart = np.append(train.groups, examples.groups + train.groups.max() + 1)
-        near = copies.pixel_copies(np.concatenate([train.images, examples.images]))
-        train, test = grouping.regrouped([train, examples], copies.joined(apart, near))
+        config = self.record.choice.config
+        apart = [train.groups.astype(str), (-1 - examples.groups).astype(str)]
+        with console.muted():
+            train, test = grouping.of_source([train, examples], apart, config.near_copies)
         data = Dataset(train, test.take(np.arange(0)), test, self.record.data)
-        data = near_copies.settled(data, self.record.choice.config, self.model.encoder)
+        data = near_copies.settled(data, config, self.model.encoder)
         return data.is_seen(data.test)
 
     def rescored(self, split: str, source: str | None) -> Result:
@@ -188,8 +189,11 @@ class Predictor(Trained):
             is_seen = own.is_seen(examples)
             validated = validated if finished else results.validated(model, own)
         else:
-            columns = splits.columns_of(self.record.choice.config)
-            examples = further.labelled(source, split, self.record.data, columns)
+            config = self.record.choice.config
+            columns = splits.columns_of(config)
+            examples = further.labelled(
+                source, split, self.record.data, columns, config.near_copies
+            )
             is_seen = self._has_seen(examples)
         if source is None and split == "test":
             scored = results.held_out(model, reference, own)

@@ -10,7 +10,6 @@ from bda_jax import metrics
 from bda_jax.gp.link import USUAL_SCALE
 from bda_jax.heads import text
 from bda_jax.heads.exact import solved
-from bda_jax.metrics import copies
 from launch.data import splits
 from launch.data.examples import Pixels, digests_of
 from launch.features import near_copies
@@ -112,11 +111,10 @@ def suggest(
     require_count(count)
     judged = scoring.judge(model, images, reference, with_features=True)
     assert judged.features is not None
-    log_probs, groups = judged.log_probs, copies.pixel_copies(images)
+    log_probs = judged.log_probs
+    groups = near_copies.of_unlabelled(images, model.record.choice.config, model.encoder)
     if (is_novel := uncertainty.is_novel(judged, reference)) is not None:
         log_probs = np.where(is_novel[:, None], -np.log(log_probs.shape[1]), log_probs)
-    if (tokens := near_copies.pooled_tokens(model.encoder, images)) is not None:
-        groups = copies.joined(groups, copies.token_copies(tokens))
     is_own = np.isin(digests_of(images), reference.digests)
     gp = reference.feature_gp
     labelled: Any = gp.posterior.inputs if gp else model.training_features()

@@ -91,7 +91,7 @@ class Insights(NamedTuple):
     """
 
     layers: Sequence[Any] = ()
-    patch_responses: Callable[[Pixels], Array] | None = None
+    patch_responses: Callable[[Pixels], Array | None] = lambda images: None
     ridges: Sequence[tuple[float, ...]] = ()
     generator_ranges: Mapping[str, list[float]] = {}
     has_curves: bool = False
@@ -172,6 +172,10 @@ class Model(abc.ABC):
 
         The result may have no rows. Unless `every_image` is set, it may be a sample.
         """
+
+    def outliers(self) -> Int[np.ndarray, " M"]:
+        """The training images that it set aside as unlike the others."""
+        return np.zeros(0, int)
 
     def held_out_novelty(self) -> Float[np.ndarray, " M"]:
         """The variances of `held_out`, as far as the model keeps them."""

@@ -12,11 +12,8 @@ import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from bda_jax import gp
-from bda_jax.gp.invariances import OrbitFeatures
 from bda_jax.heads import Fit, HeldOut
 from bda_jax.heads.batches import padded_batches
-from bda_jax.heads.sparse import SparseFit
 from launch.configs.one_pass import TrainingSet
 from launch.data import manifest
 from launch.data.examples import Dataset, Examples, Pixels, digests_of
@@ -29,6 +26,7 @@ from launch.runtime.console import UserError, notice
 from launch.training.compiled import Outputs
 from launch.workdir import logbook, trees
 from launch.workdir.folder import Workdir
+from launch.workdir.migrations import fits
 from launch.workdir.own_data import OwnData
 from launch.workdir.record import Record
 from launch.workdir.reference import Fitted, Reference, SavedFit
@@ -105,7 +103,7 @@ class ClosedForm(Model):
         except UserError as error:
             notice(f"Fitting again. {error}")
             last = None
-        if last and changes.is_current(last, job.data) and not hosts.several():
+        if last and changes.is_current(last, job.record, job.data) and not hosts.several():
             notice("The data are as they were, so the run's fit stands.")
             model = cls(job.record, last.fitted)
         else:
@@ -126,7 +124,8 @@ class ClosedForm(Model):
                 "has finished. The command that began it resumes."
             )
         record.choice.config.pinned()  # Refuses other weights than the run's.
-        return cls(record._replace(data=saved.description), saved.fitted), saved.reference
+        record = fits.record_for(saved.fitted.fit, record._replace(data=saved.description))
+        return cls(record, saved.fitted), saved.reference
 
     def save(self, workdir: Workdir, reference: Reference) -> None:
         trees.write(workdir.model_file, SavedFit(self.record.data, self.fitted, reference))
@@ -156,6 +155,9 @@ class ClosedForm(Model):
 
     def held_out_novelty(self) -> Float[np.ndarray, " M"]:
         return np.asarray(self.fit.held_out().variance)
+
+    def outliers(self) -> Int[np.ndarray, " M"]:
+        return self.fit.set_aside()
 
     def cross_validated(
         self, data: Dataset, folds: int, load_pool: Callable[[], Examples | None]
@@ -187,22 +189,13 @@ class ClosedForm(Model):
         return -float(np.asarray(self.fit.log_evidence))
 
     def insights(self) -> Insights:
+        fit = self.fit
+
+        def responses(images: Pixels) -> Array | None:
+            return fit.patch_responses(PixelInputs(images)[np.arange(len(images))])
+
         calibrated_by = self.record.choice.config.held_out_name
-        if not isinstance(fit := self.fit, SparseFit):
-            return Insights(calibrated_by=calibrated_by)
-        features = fit.posterior.features
-
-        def responses(images: Pixels) -> Array:
-            pixels = PixelInputs(images)[np.arange(len(images))]
-            return jax.jit(gp.SparsePosterior.patch_responses)(fit.posterior, pixels)
-
-        # A mean over warps has no map, since their patches do not line up.
-        patch_responses: Callable[[Pixels], Array] | None = responses
-        if isinstance(features, OrbitFeatures):
-            patch_responses = None
-        ridges = list(zip(*jax.device_get(fit.search), strict=True))
-        layers = [*features.layers, features]
-        return Insights(layers, patch_responses, ridges, calibrated_by=calibrated_by)
+        return Insights(fit.layers(), responses, fit.ridge_scores(), calibrated_by=calibrated_by)
 
     @property
     def has_maps(self) -> bool:

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from bda_jax import Generator, TrainState, gp, metrics, warps
+from bda_jax import Generator, TrainState, metrics, warps
 from bda_jax._core import groups as grouping
 from bda_jax.gp.link import USUAL_SCALE, fit_link
 from bda_jax.heads import HeldOut
@@ -212,21 +212,16 @@ class Stepped(Model):
         return self.compiled.objective(self.state, train.split)
 
     def insights(self) -> Insights:
-        config, state, insights = self.record.choice.config, self.state, Insights(has_curves=True)
+        config, state = self.record.choice.config, self.state
+        params, ranges = state.classifier.params, {}
         if state.generator:
             ranges = config.describe_generator(state.generator.params, self.record.task)
-            insights = insights._replace(generator_ranges=ranges)
-        if not isinstance(params := state.classifier.params, gp.DeepGP):
-            return insights
 
-        def responses(images: Pixels) -> Array:
-            keys = jax.random.split(jax.random.key(0), len(images))
-            return jax.jit(gp.DeepGP.patch_responses)(params, keys, images / np.float32(255))
+        def responses(images: Pixels) -> Array | None:
+            return config.patch_responses(params, images / np.float32(255))
 
-        # A user's own classifier may scale the pixels in any way.
-        if config.make_classifier.__module__.startswith("launch."):
-            insights = insights._replace(patch_responses=responses)
-        return insights._replace(layers=list(params.layers))
+        layers = config.describe_layers(params)
+        return Insights(layers, responses, generator_ranges=ranges, has_curves=True)
 
     @property
     def sampler(self) -> Sampler | None:

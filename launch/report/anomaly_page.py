@@ -1,10 +1,11 @@
 """The report of a model of normal images alone."""
 
+import functools
 from typing import Any
 
 import numpy as np
 
-from launch.data.examples import Dataset
+from launch.data.examples import Dataset, Examples
 from launch.inference.detector import Detector
 from launch.inference.trained import Evaluation
 from launch.report import overlays, rendering
@@ -18,18 +19,21 @@ def write(detector: Detector, data: Dataset, workdir: Workdir, evaluation: Evalu
     threshold, order = result["novelty_threshold"], np.argsort(-novelty, kind="stable")
     is_bad, is_flagged = examples.labels[order] == 1, novelty[order] > (threshold or np.nan)
 
-    def cards(rows: np.ndarray) -> list[dict[str, Any]]:
-        shown = examples.take(rows[:_MOST_CARDS])
-        extras = overlays.cards(detector, shown, data.train)
+    def cards(examples: Examples, novelty: np.ndarray, rows: np.ndarray) -> list[dict[str, Any]]:
+        extras = overlays.cards(detector, examples.take(rows[:_MOST_CARDS]), data.train)
         return [
             {"id": examples.ids[row], "image": examples.images[row], "novelty": novelty[row]} | more
             for row, more in zip(rows, extras, strict=False)
         ]
 
+    scored = functools.partial(cards, examples, novelty)
     sections = {
-        "The most novel anomalous images": cards(order[is_bad]),
-        "The most novel normal images": cards(order[~is_bad]),
-        "Anomalous images that pass": threshold and cards(order[is_bad & ~is_flagged][::-1]),
+        "Training images that look defective, and are set aside": cards(
+            data.train, detector.model.held_out_novelty(), detector.model.outliers()
+        ),
+        "The most novel anomalous images": scored(order[is_bad]),
+        "The most novel normal images": scored(order[~is_bad]),
+        "Anomalous images that pass": threshold and scored(order[is_bad & ~is_flagged][::-1]),
     }
     contents = {
         "result": result,

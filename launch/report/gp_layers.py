@@ -75,11 +75,13 @@ def patch_responses(
 ) -> list[dict[str, Any]]:
     """For an image of each class: w[p] g(x[p]) for the predicted class, less the classes' mean."""
     rows = np.unique(test.labels, return_index=True)[1][:_MOST_RESPONSES]
-    if len(rows) == 0 or insights.patch_responses is None:
+    if len(rows) == 0 or not insights.layers:
         return []
     if not isinstance(kernel := insights.layers[-1].kernel, SummedPatchKernel):
         return []
-    maps = np.asarray(insights.patch_responses(test.images[rows]))
+    if (responses := insights.patch_responses(test.images[rows])) is None:
+        return []
+    maps = np.asarray(responses)
     predicted = log_probs[rows].argmax(axis=1)
     maps = maps[np.arange(len(rows)), :, :, predicted] - maps.mean(axis=3)
     if kernel.weights is not None:

@@ -79,7 +79,9 @@ def matching(
             if data.description.fingerprint != recorded.fingerprint:
                 continue
             if group is _ungrouped:
-                data = data.with_parts(grouping.of_source(data.parts, [None] * len(data.parts)))
+                data = data.with_parts(
+                    grouping.of_source(data.parts, [None] * len(data.parts), config.near_copies)
+                )
             if version <= 2:  # Its release may have read a table's names in another encoding.
                 names = {"class_names": recorded.class_names, "class_labels": recorded.class_labels}
                 data = data._replace(description=data.description._replace(**names))  # type: ignore[arg-type]

@@ -16,6 +16,7 @@ from bda_jax.heads import anomalies, pool, probe, sparse, text, tokens
 from bda_jax.kernels import ImageTokens, RarePatchKernel, TokenKernel
 from bda_jax.kernels.pytree import PyTree
 from launch.configs import Task
+from launch.workdir.record import Record
 from launch.workdir.reference import Fitted, HeldOutImages, Reference
 
 _PATCH_ROWS = 16
@@ -113,6 +114,21 @@ def upgraded(fit: heads.Fit) -> heads.Fit:
         return fit
     # The twins that format 3 found in a fit are among the groups of its reference too.
     return _without(fit, "repeats").replace(posterior=_upgraded_posterior(fit.posterior))
+
+
+def record_for(fit: heads.Fit, run: Record) -> Record:
+    """Return the run with the settings under which a saved fit got its tokens.
+
+    Format 3 chose the farthest patches. Its fits need those, but a refit need not.
+    """
+    parts = jax.tree.leaves(fit, is_leaf=lambda part: isinstance(part, RarePatchKernel))
+    if all(part.is_continuous for part in parts if isinstance(part, RarePatchKernel)):
+        return run
+    config = run.choice.config
+    if not hasattr(config, "patch_choice"):
+        return run
+    former = dataclasses.replace(config, patch_choice="farthest")
+    return run._replace(choice=run.choice._replace(config=former))
 
 
 def _without(tree: Any, name: str) -> Any:

@@ -82,7 +82,8 @@ def _of_format_3(predictor: dict[str, Any]) -> Unpickled:
     record, learned = _record(predictor["record"], 3), predictor["learned"]
     reference = predictor["saved_reference"] or Reference()
     if isinstance(learned, Fitted):
-        return Unpickled(record, learned._replace(fit=fits.upgraded(learned.fit)), reference)
+        fit = fits.upgraded(learned.fit)
+        return Unpickled(fits.record_for(fit, record), learned._replace(fit=fit), reference)
     return _of_steps(record, learned, reference)
 
 
