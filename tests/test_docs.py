@@ -4,6 +4,8 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import pytest
 
+from tests.marks import slow
+
 ROOT = Path(__file__).parents[1]
 PAGES = {
     page: page.read_text() for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
@@ -16,9 +18,10 @@ SCRIPTS = {
     for page, blocks in BLOCKS.items()
     if (script := "\n".join(block for block in blocks if block not in DEPLOYED))
 }
+QUICK = "README.md", "docs/pretrained.md", "docs/tutorials/own_photographs.md"
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize("name", [name if name in QUICK else slow(name) for name in SCRIPTS])
 def test_a_pages_code_runs_and_its_assertions_hold(name, tmp_path, monkeypatch):
     if "tutorials" in name:
         monkeypatch.chdir(tmp_path)

@@ -7,6 +7,7 @@ from jax.sharding import PartitionSpec
 
 from bda_jax import Batch, Learner, TrainState, algorithms, gp, kernels
 from tests.kernels.support import QUICK_COMPILE, assert_close, equations, run, uniform
+from tests.marks import slow
 
 KEY = jax.random.key(0)
 IMAGES = np.float32(2 * uniform(0, 4, 6, 7, 3) - 1)
@@ -31,7 +32,7 @@ def loss(classifier, params, keys, images, labels, num_data=100):
 
 @pytest.mark.parametrize(
     "options",
-    [{"kernel": "weighted"}, {"depth": 2, "full_covariance": True}, {"depth": 3}],
+    [{"kernel": "weighted"}, {"depth": 2, "full_covariance": True}, slow({"depth": 3})],
     ids=["weighted", "full-depth-2", "depth-3"],
 )
 def test_a_few_mostly_black_images_are_fitted_with_one_trace(options):
@@ -75,7 +76,7 @@ def test_any_number_of_classes(num_classes):
     assert_close(run(jax.nn.softmax, logits).mean(0).sum(1), np.ones(4), 1e-6)
 
 
-@pytest.mark.parametrize("options", [{}, {"depth": 3}, {"depth": 2, "full_covariance": True}])
+@pytest.mark.parametrize("options", [{}, slow({"depth": 3}), {"depth": 2, "full_covariance": True}])
 def test_a_result_depends_on_its_image_and_key_only(options):
     classifier = tiny(test_samples=4, test_paths=2, **options)
     params, keys = perturbed_params(classifier), jax.random.split(KEY, 4)

@@ -5,6 +5,7 @@ import pytest
 from bda_jax import gp, kernels
 from bda_jax.gp import layers, linalg
 from tests.kernels.support import assert_close, run, uniform
+from tests.marks import slow
 
 KEY = jax.random.key(0)
 
@@ -170,7 +171,7 @@ IMAGES = np.float32(uniform(0, 3, 9, 9, 1))
 
 
 @pytest.mark.parametrize(
-    ("depth", "new_depth", "padding"), [(1, 2, "VALID"), (1, 3, "SAME"), (2, 3, "VALID")]
+    ("depth", "new_depth", "padding"), [(1, 2, "VALID"), slow(1, 3, "SAME"), slow(2, 3, "VALID")]
 )
 def test_a_warm_start_begins_at_the_shallower_models_function(depth, new_depth, padding):
     quiet = {"hidden_scale": 1e-5, "padding": padding}

@@ -34,6 +34,7 @@ def test_tinygp_gives_the_evidence_of_the_plain_formula():
     assert result["test_rmse"] < 0.3
 
 
+@pytest.mark.slow
 def test_numpyro_finds_the_posterior_that_a_grid_gives():
     pytest.importorskip("numpyro")
     example = load("numpyro")
@@ -48,6 +49,7 @@ def test_numpyro_finds_the_posterior_that_a_grid_gives():
         assert 0.2 < density[grid < np.log(result[name])].sum() / density.sum() < 0.8
 
 
+@pytest.mark.slow
 def test_gpjax(float64):
     pytest.importorskip("gpjax")
     result = load("gpjax")["main"]()
@@ -56,6 +58,7 @@ def test_gpjax(float64):
     assert result["test_rmse"] < 0.3
 
 
+@pytest.mark.slow
 def test_a_deep_stack():
     result = load("deep_stack")["main"]()
     assert result["test_accuracy"] > 0.95

@@ -8,6 +8,7 @@ import pytest
 
 from bda_jax import kernels
 from tests.kernels.support import QUICK_COMPILE, assert_close, run, uniform
+from tests.marks import slow
 
 # Sparse images, so that many patches are equal and the others far apart.
 IMAGES = np.float32(np.ceil(8 * uniform(0, 2, 7, 7, 1)) / 8.5 * (uniform(1, 2, 7, 7, 1) < 0.12))
@@ -23,8 +24,8 @@ if "xla_cpu_use_fusion_emitters" in os.environ["XLA_FLAGS"]:
     "base",
     [
         lambda length: kernels.RBF(2.0, length),
-        lambda length: kernels.Matern32(2.0, length * np.ones(9, "f")),
-        lambda length: kernels.Mapped(kernels.RBF(2.0, length), np.eye(9, dtype="f") + 0.3),
+        slow(lambda length: kernels.Matern32(2.0, length * np.ones(9, "f"))),
+        slow(lambda length: kernels.Mapped(kernels.RBF(2.0, length), np.eye(9, dtype="f") + 0.3)),
     ],
     ids=["rbf", "matern-ard", "mapped"],
 )

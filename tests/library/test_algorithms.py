@@ -10,6 +10,7 @@ import pytest
 from bda_jax import Batch, Classifier, Generator, algorithms, augmentations, gp, kernels, nets
 from bda_jax._core import losses
 from tests import tiny
+from tests.marks import slow
 
 KEY = jax.random.key(0)
 
@@ -144,7 +145,7 @@ def test_a_generator_with_its_own_loss_needs_no_authenticator():
     assert "authenticator_loss" not in metrics
 
 
-@pytest.mark.parametrize("method", ["plain", "gmcem", "acgan"])
+@pytest.mark.parametrize("method", ["plain", "gmcem", slow("acgan")])
 def test_every_algorithm_learns_the_labels_that_an_augmentation_gives(method):
     def rotate_labels(keys, batch, label_probs, step, axis_name):
         return augmentations.Augmented(batch.images, jnp.roll(label_probs, 1, axis=1))

@@ -20,6 +20,7 @@ from bda_jax import (
 )
 from bda_jax.algorithms.held_out_authentication import held_out_loss
 from tests import tiny
+from tests.marks import slow
 
 KEY = jax.random.key(0)
 KEYS = jax.random.split(KEY, 2000)
@@ -228,7 +229,7 @@ def test_turned_samples_have_the_rotation_that_is_reported():
     assert np.rad2deg(angles).std() == pytest.approx(reported, rel=0.05)
 
 
-@pytest.mark.parametrize(("largest", "low", "high"), [(np.pi, 90, 110), (0.1, 0, 20)])
+@pytest.mark.parametrize(("largest", "low", "high"), [(np.pi, 90, 110), slow(0.1, 0, 20)])
 def test_it_learns_whether_images_have_a_way_up(largest, low, high):
     """Each image is a spot on a circle, at an angle of up to `largest` either way."""
     angles = np.linspace(-largest, largest, 128, endpoint=False)[:, None, None]

@@ -15,10 +15,11 @@ from launch.configs import choice
 from launch.workdir import record
 from launch.workdir.migrations import settings as former_settings
 from tests import tiny
+from tests.marks import slow
 
 RELEASE = json.loads(Path(__file__).with_name("0.1.0.json").read_text())
 _GP = {"num_inducing": (8,), "patch_size": (3,)}
-_SLOW = "gmcem", "tick", "gmcem_tick"
+_QUICK = "plain", "gmcem_warp", "convgp"
 RUNS = {
     "plain": {},
     "pmda": {},
@@ -81,8 +82,7 @@ def test_a_command_of_the_last_release_finds_its_default_workdir():
 
 
 @pytest.mark.parametrize(
-    "method",
-    [pytest.param(x, marks=[pytest.mark.slow] if x in _SLOW else []) for x in RELEASE["runs"]],
+    "method", [name if name in _QUICK else slow(name) for name in RELEASE["runs"]]
 )
 def test_the_same_seed_gives_the_same_run(method):
     now = short_run(method)
