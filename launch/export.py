@@ -3,12 +3,12 @@
     python -m launch.export --workdir=DIR --output=model.onnx
 
 An ONNX file gives `probabilities` and `novelty`. Its metadata has the class names, the thresholds
-and the way to prepare an image. Any other name writes a `jax.export` file, which gives the
-probabilities, with that metadata beside it in NAME.json. A model of anomalies gives only novelty.
+and the way to prepare an image. It is written only if its results agree with the model's.
+
+Any other name writes a `jax.export` file, which gives the probabilities, with that metadata beside
+it in NAME.json. A model of anomalies gives only novelty.
 """
 
-import copy
-import dataclasses
 import importlib.util
 import json
 from collections.abc import Sequence
@@ -24,7 +24,6 @@ from launch.runs import kinds
 from launch.runtime import command
 from launch.runtime.console import UserError, notice
 from launch.shipping import metadata
-from launch.shipping.limits import require_small
 from launch.workdir import folder
 from launch.workdir.outputs import Output
 
@@ -32,19 +31,26 @@ _OTHER_FORMATS = (
     ".ckpt .engine .gguf .h5 .hdf5 .joblib .keras .mlmodel .mlpackage .npy .npz .ort .pb .pickle "
     ".pkl .pt .pt2 .pte .pth .safetensors .tf .tflite .torchscript .trt .xml"
 )
+_MOST_BYTES = 2**31 - 2**24
+"""Protocol Buffers and FlatBuffers stop at 2 GiB, and the weights are not all that a file holds."""
 
 
-def _as_onnx(trained: Trained, about: dict[str, Any]) -> bytes:
-    from launch.shipping import onnx_file
+def _require_small(num_bytes: int) -> None:
+    if num_bytes > _MOST_BYTES:
+        raise UserError(
+            f"The model takes {num_bytes / 2**30:.2f} GiB, and an exported file must be under 2 "
+            "GiB. Train with a smaller backbone or network, or a lower config.num_inducing."
+        )
 
-    if trained.record.task.dtype != np.float32:
-        notice("The model is bfloat16 and the file float32, so their results differ a little.")
-        chosen = trained.record.choice
-        chosen = chosen._replace(config=dataclasses.replace(chosen.config, precision="float32"))
-        model = copy.copy(trained.model)  # Without what is compiled.
-        model.record = trained.record._replace(choice=chosen)
-        trained = dataclasses.replace(trained, model=model)
-    return onnx_file.serialised(trained.exported, trained.image_shape, about)
+
+def _as_onnx(trained: Trained, about: dict[str, Any], source: str | None) -> bytes:
+    from launch.shipping import agreement, onnx_file
+
+    model = onnx_file.translated(trained.exported, trained.image_shape, about)
+    _require_small(sum(weights.ByteSize() for weights in model.graph.initializer))
+    contents = model.SerializeToString()
+    agreement.check(contents, trained, source)
+    return contents
 
 
 def _as_jax(trained: Trained, platforms: list[str] | None) -> bytearray:
@@ -57,7 +63,7 @@ def _as_jax(trained: Trained, platforms: list[str] | None) -> bytearray:
         exported = jax.export.export(jax.jit(trained), platforms=platforms)(images)
     finally:
         jax.config.update(option, frames)
-    require_small(len(exported.mlir_module_serialized))
+    _require_small(len(exported.mlir_module_serialized))
     notice(f"The jax.export file is for {' and '.join(exported.platforms)}.")
     return exported.serialize()
 
@@ -69,6 +75,9 @@ def main(arguments: Sequence[str]) -> None:
     platforms = flags.DEFINE_list(
         "platforms", None, "For jax.export: cpu, cuda, rocm, tpu. By default, this one.", values
     )
+    data = flags.DEFINE_string(
+        "data", None, "For ONNX: images on which to compare the file with the model.", values
+    )
     command.parse(values, arguments, __doc__)
     if unknown := set(platforms.value or ()) - {"cpu", "cuda", "rocm", "tpu"}:
         raise UserError(f"--platforms takes cpu, cuda, rocm and tpu, given {min(unknown)!r}.")
@@ -79,7 +88,11 @@ def main(arguments: Sequence[str]) -> None:
         )
     if (is_onnx := suffix == ".onnx") and platforms.value:
         raise UserError("--platforms is for a jax.export file. An ONNX file runs on any.")
-    if is_onnx and not importlib.util.find_spec("onnx"):
+    if data.value and not is_onnx:
+        raise UserError(
+            "--data is for checking an ONNX file. A jax.export file is the model itself."
+        )
+    if is_onnx and not all(map(importlib.util.find_spec, ["onnx", "onnxruntime"])):
         raise UserError(f"The output is ONNX. {extras.how_to_install('onnx', 'Writing')}")
     outputs = [output] if is_onnx else [output, output.beside(".json")]
     for each in outputs:
@@ -87,7 +100,7 @@ def main(arguments: Sequence[str]) -> None:
 
     trained = kinds.load(workdir())
     about = metadata.describe(trained)
-    model = _as_onnx(trained, about) if is_onnx else _as_jax(trained, platforms.value)
+    model = _as_onnx(trained, about, data.value) if is_onnx else _as_jax(trained, platforms.value)
     for each, contents in zip(outputs, [model, json.dumps(about, indent=2).encode()], strict=False):
         with each.opened() as file:
             file.write(contents)

@@ -1,4 +1,7 @@
-"""A jaxpr as ONNX's operators. All that does not depend on the image is computed now."""
+"""The jaxpr for one image as ONNX's operators on a batch.
+
+All that does not depend on the image is computed now, and loops are unrolled.
+"""
 
 import functools
 import math
@@ -11,18 +14,22 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Literal
 
-from launch.shipping.graph import Graph, Tensor
+from bda_jax.kernels.distances import squared_distances
+from launch.shipping.graph import Graph, Layout, Shape, Tensor, Value
 
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2"}
 _UNCHANGED = {"copy", "optimization_barrier", "stop_gradient"}
 # NumPy does these to constants, which spares a compilation for each.
 _REARRANGEMENTS = {"broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "transpose"}
-_ALIKE = "Abs Add And Cos Div Erf Exp Floor Log Max Min Mul Neg Not Or Pow Sign Sin Sqrt Sub Tanh"
+_ALIKE = "Abs Add Cos Div Erf Exp Floor Log Max Min Mul Neg Pow Sign Sin Sqrt Sub Tanh"
 _ELEMENTWISE = {name.lower(): name for name in _ALIKE.split()}
 _ELEMENTWISE |= {"eq": "Equal", "gt": "Greater", "lt": "Less", "logistic": "Sigmoid"}
 _ELEMENTWISE |= {"ge": "GreaterOrEqual", "le": "LessOrEqual"}
 _REDUCTIONS = {f"reduce_{name}": f"Reduce{name.title()}" for name in ("max", "min", "sum")}
+_ARITHMETIC = {*_ELEMENTWISE, *_REDUCTIONS, "conv_general_dilated", "dot_general"}
 _SCATTERS = {"scatter": "none", "scatter-add": "add", "scatter-min": "min", "scatter-max": "max"}
+_MOST_UNROLLED_DIMENSIONS = 16
+_FEWEST_TOKEN_VALUES = 1000
 
 
 class Untranslatable(Exception):
@@ -54,7 +61,51 @@ def _dynamic_slice(x: Any, *starts: Any, slice_sizes: Any) -> Any:
     return lax.gather(x, jnp.stack(starts), lax.GatherDimensionNumbers(axes, (), axes), slice_sizes)
 
 
+def _split(x: Any, sizes: Sequence[int], axis: int) -> list[Any]:
+    ends = np.cumsum(sizes).tolist()
+    pairs = zip(ends, sizes, strict=True)
+    return [lax.slice_in_dim(x, end - size, end, axis=axis) for end, size in pairs]
+
+
+def _unstack(x: Any, axis: int) -> list[Any]:
+    return [lax.index_in_dim(x, at, axis, keepdims=False) for at in range(x.shape[axis])]
+
+
+def _tile(x: Any, reps: Sequence[int]) -> Any:
+    paired = [size for pair in zip(reps, x.shape, strict=True) for size in pair]
+    copies = lax.broadcast_in_dim(x, paired, range(1, len(paired), 2))
+    return copies.reshape(np.multiply(reps, x.shape))
+
+
+def _distances_by_product(x: Any, y: Any) -> Any:
+    """|x|^2 + |y|^2 - 2 x.y. The library's loop would leave four nodes for each dimension."""
+    return jnp.maximum((x * x).sum(1)[:, None] + (y * y).sum(1) - 2 * (x @ y.T), 0)
+
+
+def _is_long_distance(body: Any, takes: Any) -> bool:
+    """Whether a call is of `squared_distances`, on long vectors and not under `vmap`."""
+    if body.debug_info.func_name != squared_distances.__name__:
+        return False
+    return [x.ndim for x in takes] == [2, 2] and takes[0].shape[1] > _MOST_UNROLLED_DIMENSIONS
+
+
+def _num_true(*operands: Any) -> Any:
+    """Logic is done by counting, since OpenCV has no logical operators."""
+    if operands[0].dtype != bool:
+        raise Untranslatable("an operation on bits")
+    return functools.reduce(jnp.add, (x.astype(np.float32) for x in operands))
+
+
+def _is_float16(x: np.ndarray) -> bool:
+    """Whether a large array was rounded to float16, as tokens are."""
+    if x.dtype.kind != "f" or x.size < _FEWEST_TOKEN_VALUES:
+        return False
+    with np.errstate(over="ignore"):
+        return np.array_equal(x, x.astype(np.float16))
+
+
 _IN_SIMPLER_TERMS: dict[str, Callable[..., Any]] = {
+    "and": lambda x, y: _num_true(x, y) > 1,
     "dynamic_slice": _dynamic_slice,
     "erfc": lambda x, **_: 1 - lax.erf(x),
     "expm1": lambda x, **_: jnp.exp(x) - 1,
@@ -62,161 +113,244 @@ _IN_SIMPLER_TERMS: dict[str, Callable[..., Any]] = {
     "is_finite": lambda x: abs(x) < np.inf,
     "log1p": lambda x, **_: jnp.log(1 + x),
     "ne": lambda x, y: ~(x == y),
+    "not": lambda x: _num_true(x) < 1,
+    "or": lambda x, y: _num_true(x, y) > 0,
     "reduce_window_max": functools.partial(_window, jnp.maximum, -np.inf),
     "reduce_window_sum": functools.partial(_window, jnp.add, 0),
     "rsqrt": lambda x, **_: 1 / jnp.sqrt(x),
+    "split": _split,
     "square": lambda x: x * x,
     "stack": lambda *x, axis: jnp.concatenate([jnp.expand_dims(a, axis) for a in x], axis),
+    "tile": _tile,
+    "unstack": _unstack,
 }
 
 
 class Translation(Graph):
     def run(self, jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
-        """The outputs of a jaxpr, closed or not."""
+        """Return the outputs of a jaxpr, closed or not."""
         inputs, jaxpr = [*getattr(jaxpr, "consts", ()), *inputs], getattr(jaxpr, "jaxpr", jaxpr)
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
 
-        def read(variable: Any) -> Any:
+        def read(variable: Any) -> Value:
             x = variable.val if isinstance(variable, Literal) else values[variable]
             return x if isinstance(x, Tensor) else np.asarray(x, variable.aval.dtype)
 
         for equation in jaxpr.eqns:
             results = self._equation(equation, [*map(read, equation.invars)])
-            results = results if equation.primitive.multiple_results else [results]
             values.update(zip(equation.outvars, results, strict=True))
         return [*map(read, jaxpr.outvars)]
 
-    def _call(self, function: Any, types: Sequence[Any], inputs: Sequence[Any]) -> Any:
-        return self.run(jax.make_jaxpr(function)(*types), inputs)[0]
+    def _call(self, function: Any, types: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+        return self.run(jax.make_jaxpr(function)(*types), inputs)
 
-    def _equation(self, equation: Any, inputs: list[Any]) -> Any:
+    def _equation(self, equation: Any, inputs: list[Any]) -> Sequence[Any]:
         name, params = equation.primitive.name, equation.params
         takes, gives = ([v.aval for v in part] for part in (equation.invars, equation.outvars))
         if name in _CALLS:
-            return self.run(params.get("jaxpr") or params["call_jaxpr"], inputs)
+            body = params.get("jaxpr") or params["call_jaxpr"]
+            if _is_long_distance(getattr(body, "jaxpr", body), takes):
+                return self._call(_distances_by_product, takes, inputs)
+            return self.run(body, inputs)
         if name in _UNCHANGED:
-            return inputs if equation.primitive.multiple_results else inputs[0]
+            return inputs
         if name == "platform_index":  # The other branches are shaped for XLA.
-            return params["platforms"].index(None)
+            return [params["platforms"].index(None)]
         if name == "cond" and not isinstance(inputs[0], Tensor):
             return self.run(params["branches"][inputs[0]], inputs[1:])
         if name not in _REARRANGEMENTS and not any(isinstance(x, Tensor) for x in inputs):
-            return equation.primitive.bind(*inputs, **params)
-        if not (equation.primitive.multiple_results or gives[0].size):
-            return np.zeros(gives[0].shape)
+            results = equation.primitive.bind(*inputs, **params)
+            return results if equation.primitive.multiple_results else [results]
+        if not any(x.size for x in gives):
+            return [np.zeros(x.shape) for x in gives]
         if name in _IN_SIMPLER_TERMS:
             return self._call(functools.partial(_IN_SIMPLER_TERMS[name], **params), takes, inputs)
-        if name == "scan" and not params["reverse"]:
-            return self._scan(params["jaxpr"], params["length"], takes, gives, inputs)
-        return self._operation(name, params, takes, gives[0], inputs)
+        if name == "scan":
+            return self._unrolled(params, takes, gives, inputs)
+        if name == "top_k":
+            return self._top_k(inputs[0], params.get("axis", -1) % gives[0].ndim, gives[0].shape)
+        result = self._operation(name, params, takes, gives[0], inputs)
+        if name in _ARITHMETIC and gives[0].dtype == jnp.bfloat16:
+            result = self._converted(result, jnp.bfloat16)
+        return [result]
 
-    def _scan(self, body: Any, length: int, takes: Any, gives: Any, inputs: list[Any]) -> Any:
+    def _unrolled(self, params: Any, takes: Any, gives: Any, inputs: list[Any]) -> list[Any]:
+        """Translate a scan's body once for each step."""
+        body, steps = params["jaxpr"], range(params["length"])
         # What is scanned has one more axis outside the body than inside.
-        first = sum(a.ndim == b.ndim for a, b in zip(takes, body.in_avals, strict=True))
-        shared = first - sum(a.ndim == b.ndim for a, b in zip(gives, body.out_avals, strict=True))
-        if length == 0:
-            return inputs[shared:first] + [np.zeros(x.shape) for x in gives[first - shared :]]
-        # ONNX counts the steps by a scanned input, and JAX need not have one.
-        return self.scan(
-            lambda own: self.run(body, inputs[:shared] + own[:-1]),
-            inputs[shared:first],
-            [*inputs[first:], np.zeros(length, np.int32)],
-            [*body.in_avals[shared:], np.int32(0)],
-            body.out_avals,
-        )
+        num_whole = sum(a.ndim == b.ndim for a, b in zip(takes, body.in_avals, strict=True))
+        num_carried = sum(a.ndim == b.ndim for a, b in zip(gives, body.out_avals, strict=True))
+        shared = inputs[: num_whole - num_carried]
+        carried, scanned = inputs[len(shared) : num_whole], inputs[num_whole:]
+        results = {}
+        for step in reversed(steps) if params["reverse"] else steps:
+            outputs = self.run(body, [*shared, *carried, *(self._row(x, step) for x in scanned)])
+            carried = outputs[:num_carried]
+            results[step] = [self.reshape(x, (1, *x.shape)) for x in outputs[num_carried:]]
+        if not steps:
+            return carried + [np.zeros(x.shape) for x in gives[num_carried:]]
+        columns = zip(*(results[step] for step in steps), strict=True)
+        return carried + [self.concatenate(column, 0) for column in columns]
+
+    def _row(self, x: Value, row: int) -> Value:
+        if isinstance(x, Tensor):
+            ranges = [slice(row, row + 1, 1), *(slice(None) for _ in x.shape[1:])]
+            return self.reshape(self.slice(x, ranges), x.shape[1:])
+        if _is_float16(x[row]):
+            # A GP's tokens would take twice the room if they were standardised now.
+            return self.cast(self.unfolded(x[row].astype(np.float16)), x.dtype)
+        return x[row]
 
     def _operation(self, name: str, params: Any, takes: Any, gives: Any, inputs: list[Any]) -> Any:
         x, shape = inputs[0], takes[0].shape
         match name:
+            case "div" if jnp.issubdtype(gives.dtype, np.integer):
+                # OpenCV holds whole numbers as floats, so it must be left no remainder.
+                multiple = self.elementwise("Sub", x, self.elementwise("Mod", *inputs, fmod=1))
+                return self.elementwise("Div", multiple, inputs[1])
             case _ if name in _ELEMENTWISE:
-                return self.node(_ELEMENTWISE[name], *inputs)
+                return self.elementwise(_ELEMENTWISE[name], *inputs)
             case _ if name in _REDUCTIONS:
-                options: Any = {"keepdims": 0, "noop_with_empty_axes": 1}
-                return self.node(_REDUCTIONS[name], x, params["axes"], **options)
+                return self._reduced(_REDUCTIONS[name], x, params["axes"], gives.shape)
             case "argmax" | "argmin":
                 kind = f"Arg{name[3:].title()}"
-                return self.cast(
-                    self.node(kind, x, axis=params["axes"][0], keepdims=0), gives.dtype
-                )
+                return self.cast(self._place(kind, x, params["axes"][0], gives.shape), gives.dtype)
             case "rem":
-                return self.node("Mod", *inputs, fmod=1)
-            case "top_k":
-                axis = params.get("axis", -1)
-                values, places = self.nodes("TopK", [x, [params["k"]]], 2, axis=axis)
-                return values, self.cast(places, np.int32)
+                return self.elementwise("Mod", *inputs, fmod=1)
             case "select_n" if takes[0].dtype == bool:
-                return self.node("Where", x, inputs[2], inputs[1])
+                return self.elementwise("Where", x, inputs[2], inputs[1])
             case "convert_element_type":
-                return self.cast(x, gives.dtype) if isinstance(x, Tensor) else x.astype(gives.dtype)
+                return self._converted(x, gives.dtype)
             case "reshape" | "squeeze":
-                order = name == "reshape" and params["dimensions"]
-                return self.reshape(self.transpose(x, order or ()), gives.shape)
+                if order := params["dimensions"] if name == "reshape" else None:
+                    x = self.transpose(x, order)
+                return self.reshape(x, gives.shape)
             case "transpose":
                 return self.transpose(x, params["permutation"])
             case "broadcast_in_dim":
                 sizes = dict(zip(params["broadcast_dimensions"], shape, strict=True))
                 x = self.reshape(x, [sizes.get(axis, 1) for axis in range(gives.ndim)])
-                if not isinstance(x, Tensor):
-                    return np.broadcast_to(x, gives.shape)
-                return x if takes[0].size == gives.size else self.node("Expand", x, gives.shape)
+                return self.broadcast(x, gives.shape)
             case "concatenate":
-                return self.node("Concat", *inputs, axis=params["dimension"])
-            case "split":
-                sizes = params["sizes"]
-                return self.nodes("Split", [x, sizes], len(sizes), axis=params["axis"])
-            case "tile":
-                return self.node("Tile", x, params["reps"])
-            case "unstack":
-                axis = params["axis"]
-                return [self.node("Gather", x, at, axis=axis) for at in range(shape[axis])]
+                return self.concatenate(inputs, params["dimension"])
             case "slice":
-                ends = params["start_indices"], params["limit_indices"], range(len(shape))
-                return self.node("Slice", x, *ends, params["strides"] or [1] * len(shape))
+                steps = params["strides"] or [1] * len(shape)
+                ranges = map(slice, params["start_indices"], params["limit_indices"], steps)
+                return self.slice(x, list(ranges))
             case "rev":
-                back = np.full(len(params["dimensions"]), -1, np.int64)
-                return self.node("Slice", x, back, back << 62, params["dimensions"], back)
+                places = np.flip(np.arange(gives.size).reshape(shape), params["dimensions"])
+                return self._taken(x, places.astype(np.int32))
             case "pad" if not any(gaps for *_, gaps in params["padding_config"]):
-                before, after, _ = zip(*params["padding_config"], strict=True)
-                return self.node("Pad", x, before + after, inputs[1])
+                return self._padded(x, inputs[1], params["padding_config"], gives.shape)
             case "gather":
                 plan = shape, params["dimension_numbers"], params["slice_sizes"]
-                places = self._call(functools.partial(_places, *plan), takes[1:], inputs[1:])
-                return self.node("Gather", self.reshape(x, [-1]), places)
+                (places,) = self._call(functools.partial(_places, *plan), takes[1:], inputs[1:])
+                return self._taken(x, places)
             case _ if name in _SCATTERS and not isinstance(inputs[1], Tensor):
                 return self._scatter(_SCATTERS[name], params["dimension_numbers"], takes, inputs)
             case "dot_general":
                 summed, batch = params["dimension_numbers"]
-                return self.reshape(self._product(summed, batch, takes, inputs), gives.shape)
+                return self.reshape(self._product(inputs, summed, batch), gives.shape)
             case "triangular_solve" if not isinstance(x, Tensor):
                 with jax.enable_x64(True):
                     identity = np.broadcast_to(np.eye(shape[-1]), shape)
                     solve = lax.linalg.triangular_solve_p.bind
                     inverse = np.asarray(solve(np.float64(x), identity, **params), gives.dtype)
-                factors = inverse, inputs[1]
-                return self.node("MatMul", *(factors if params["left_side"] else factors[::-1]))
+                step = 1 if params["left_side"] else -1
+                return self._call(jnp.matmul, takes[::step], [inverse, inputs[1]][::step])[0]
             case "conv_general_dilated" if {*params["lhs_dilation"]} == {1}:
-                *orders, last = params["dimension_numbers"]
-                maps = self.node(
-                    "Conv",
-                    *map(self.transpose, inputs, orders),
-                    strides=params["window_strides"],
-                    pads=np.transpose(params["padding"]).ravel().tolist(),
-                    dilations=params["rhs_dilation"],
-                    group=params["feature_group_count"],
-                )
-                return self.transpose(maps, np.argsort(last).tolist())
+                return self._convolution(x, inputs[1], params, gives.shape)
         raise Untranslatable(f"the operation {name}")
 
-    def _product(self, summed: Any, batch: Any, takes: Any, inputs: list[Any]) -> Tensor:
+    def _converted(self, x: Value, dtype: Any) -> Value:
+        """Convert a value. Runtimes cannot compute in bfloat16, so float32 holds its values."""
+        if not isinstance(x, Tensor):
+            return x.astype(dtype)
+        if dtype == jnp.bfloat16:
+            return self.cast(self.cast(x, dtype), np.float32)
+        return self.cast(x, dtype)
+
+    def _reduced(self, kind: str, x: Tensor, axes: Sequence[int], shape: Shape) -> Tensor:
+        layout = Layout.of(x.shape)
+        places = [layout.place(axis) for axis in axes if axis in layout.axes]
+        if not places:
+            return self.reshape(x, shape)
+        name = self.node(kind, self.laid_out(x, layout.sizes(x.shape)), places, keepdims=1)
+        kept = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+        return Tensor(name, layout.sizes(kept), shape)
+
+    def _place(self, kind: str, x: Tensor, axis: int, shape: Shape) -> Tensor:
+        layout = Layout.of(x.shape, [axis])
+        given = self.laid_out(x, layout.sizes(x.shape))
+        name = self.node(kind, given, axis=layout.place(axis), keepdims=1)
+        return Tensor(name, layout.sizes((*shape[:axis], 1, *shape[axis:])), shape)
+
+    def _top_k(self, x: Tensor, axis: int, shape: Shape) -> list[Tensor]:
+        layout = Layout.of(x.shape, [axis])
+        given = [self.laid_out(x, layout.sizes(x.shape)), [shape[axis]]]
+        names = self.nodes("TopK", given, 2, axis=layout.place(axis))
+        values, places = (Tensor(name, layout.sizes(shape), shape) for name in names)
+        return [values, self.cast(places, np.int32)]
+
+    def _padded(self, x: Value, fill: Value, config: Any, shape: Shape) -> Value:
+        if isinstance(fill, Tensor):
+            raise Untranslatable("padding that depends on the image")
+        changed = [axis for axis, widths in enumerate(config) if any(widths)]
+        if not changed:
+            return x
+        layout = Layout.of(x.shape, changed)
+        before, after, _ = zip(*(config[axis] for axis in layout.axes), strict=True)
+        given = self.laid_out(x, layout.sizes(x.shape))
+        name = self.node("Pad", given, [0, *before, 0, *after], fill)
+        return Tensor(name, layout.sizes(shape), shape)
+
+    def _taken(self, x: Value, places: Value) -> Tensor:
+        """Return `x.ravel()[places]`."""
+        count = (math.prod(places.shape),)
+        if isinstance(x, Tensor) and isinstance(places, Tensor):
+            x, places = self.for_each_image(x), self.for_each_image(places)
+        flat, indices = self.laid_out(x, (math.prod(x.shape),)), self.laid_out(places, count)
+        if not isinstance(x, Tensor):
+            name = self.node("Gather", flat, indices, axis=0)
+        elif not isinstance(places, Tensor):
+            name = self.node("Gather", flat, indices, axis=1)
+        else:
+            name = self.node("GatherElements", flat, indices, axis=1)
+        return Tensor(name, count, places.shape)
+
+    def _product(self, factors: Sequence[Value], summed: Any, batch: Any) -> Tensor:
         """[batch, left's other axes, summed] @ [batch, summed, right's other axes]."""
-        factors = []
-        for side, (x, shape) in enumerate(zip(inputs, (a.shape for a in takes), strict=True)):
-            others = [axis for axis in range(len(shape)) if axis not in summed[side] + batch[side]]
-            groups = [summed[side], others] if side else [others, summed[side]]
-            groups = [batch[side], *groups] if batch[side] else groups
-            x = self.transpose(x, [axis for group in groups for axis in group])
-            factors.append(self.reshape(x, [math.prod(shape[a] for a in axes) for axes in groups]))
-        return self.node("MatMul", *factors)
+
+        def grouped(side: int) -> Value:
+            x, inner = factors[side], summed[side]
+            others = [axis for axis in range(len(x.shape)) if axis not in (*inner, *batch[side])]
+            groups = [batch[side], inner, others] if side else [batch[side], others, inner]
+            sizes = [math.prod(x.shape[axis] for axis in axes) for axes in groups]
+            return self.reshape(self.transpose(x, [a for axes in groups for a in axes]), sizes)
+
+        return self.matmul(grouped(0), grouped(1))
+
+    def _convolution(self, maps: Value, filters: Value, params: Any, shape: Shape) -> Tensor:
+        if isinstance(filters, Tensor):
+            raise Untranslatable("filters that depend on the image")
+        of_maps, of_filters, of_result = params["dimension_numbers"]
+        maps, shape = self.transpose(maps, of_maps), tuple(shape[axis] for axis in of_result)
+        # An image's several maps join the batch for the time being.
+        given = self.laid_out(maps, maps.shape[1:])
+        name = self.node(
+            "Conv",
+            given,
+            filters.transpose(of_filters),
+            kernel_shape=[filters.shape[axis] for axis in of_filters[2:]],
+            strides=params["window_strides"],
+            pads=np.transpose(params["padding"]).ravel().tolist(),
+            dilations=params["rhs_dilation"],
+            group=params["feature_group_count"],
+        )
+        result = Tensor(name, shape[1:], shape)
+        if shape[0] != 1:
+            result = Tensor(self.node("Reshape", name, [-1, *shape]), shape, shape)
+        return self.transpose(result, np.argsort(of_result).tolist())
 
     def _scatter(self, reduction: str, numbers: Any, takes: Any, inputs: list[Any]) -> Tensor:
         """It writes where the gather with the same dimension numbers reads."""
@@ -224,6 +358,8 @@ class Translation(Graph):
         window = (takes[2].shape[axis] for axis in numbers.update_window_dims)
         sizes = [1 if axis in single else next(window) for axis in range(len(shape))]
         plan = functools.partial(_places, shape, lax.GatherDimensionNumbers(*numbers), sizes)
-        places = self._call(plan, takes[1:2], inputs[1:2])
-        flat = (self.reshape(x, [-1]) for x in (inputs[0], places, inputs[2]))
-        return self.reshape(self.node("ScatterElements", *flat, reduction=reduction), shape)
+        (places,) = self._call(plan, takes[1:2], inputs[1:2])
+        tensors = map(self.for_each_image, (inputs[0], places, inputs[2]))
+        flat = [self.laid_out(x, (math.prod(x.shape),)) for x in tensors]
+        name = self.node("ScatterElements", *flat, axis=1, reduction=reduction)
+        return Tensor(name, (math.prod(shape),), shape)

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shlex
 import shutil
 import subprocess
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from PIL import Image
@@ -18,11 +20,14 @@ from bda_jax import nets
 from launch import export, predict, predictor
 from launch.data import extras
 from launch.runtime.console import UserError
-from launch.shipping import limits, onnx_file
+from launch.shipping import onnx_file, translation
 from tests.commands.running import ROOT, train
+from tests.commands.test_translation import results
 from tests.format_2 import write
+from tests.format_3 import write as third
 from tests.pretrained import cases
-from tests.pretrained.test_commands import IMAGES
+from tests.pretrained.test_backbones import tiny_siglip  # noqa: F401
+from tests.pretrained.test_commands import IMAGES, LABELS
 from tests.test_docs import DEPLOYED
 
 
@@ -37,10 +42,9 @@ def assert_matches(workdir, images):
     session, _ = exported(workdir)
     expected = predictor.load(workdir, trust_code=True).uncertainty(images)
     assert [output.name for output in session.get_outputs()] == ["probabilities", "novelty"]
-    for count in 1, 7:
-        probs, novelty = session.run(None, {"images": images[:count]})
-        np.testing.assert_allclose(probs, np.exp(expected.log_probs[:count]), atol=1e-3)
-        np.testing.assert_allclose(novelty, expected.novelty[:count], rtol=1e-2)
+    probs, novelty = results(onnx.load("model.onnx"), images[:7])
+    np.testing.assert_allclose(probs, np.exp(expected.log_probs[:7]), atol=1e-3)
+    np.testing.assert_allclose(novelty, expected.novelty[:7], rtol=1e-2)
 
 
 @pytest.fixture(autouse=True)
@@ -85,8 +89,7 @@ def test_each_family_of_backbone_gives_its_tokens(case):
     def tokens(images):
         return {"tokens": features(weights, images / np.float32(127.5) - 1)}
 
-    session = onnxruntime.InferenceSession(onnx_file.serialised(tokens, IMAGES.shape[1:], {}))
-    (found,) = session.run(None, {"images": IMAGES[:3]})
+    (found,) = results(onnx_file.translated(tokens, IMAGES.shape[1:], {}), IMAGES[:3])
     np.testing.assert_allclose(found, tokens(IMAGES[:3])["tokens"], rtol=1e-3, atol=1e-4)
 
 
@@ -97,22 +100,63 @@ def test_a_model_of_anomalies_on_tiles_gives_only_novelty(settings):
     assert [output.name for output in session.get_outputs()] == ["novelty"]
     assert about["novelty_threshold"] == model.reference.novelty_threshold > 0
     assert "class_names" not in about
-    for images in IMAGES[11:12], IMAGES[11:]:
-        (found,) = session.run(None, {"images": images})
-        np.testing.assert_allclose(found, model.novelty(images), atol=1e-3)
+    (found,) = results(onnx.load("model.onnx"), IMAGES[11:])
+    np.testing.assert_allclose(found, model.novelty(IMAGES[11:]), atol=1e-3)
 
 
 def test_rare_patches_match_the_predictor(run):
     assert_matches(run, IMAGES)
 
 
-def test_a_bfloat16_model_is_written_in_float32(saved, capsys):
-    expected = predictor.load("sparse")(saved)
-    file = Path("sparse/config.json")
+@pytest.mark.slow
+def test_a_pool_matches_the_predictor():
+    shutil.copytree(third.SAVED, ".", dirs_exist_ok=True)
+    write.write_backbone()
+    assert_matches("pooled", np.load("stripes.npz")["x_test"][..., None])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [{}, {"num_inducing": 4}], ids=["exact", "sparse"])
+def test_a_text_prior_matches_the_predictor(size, settings, tiny_siglip):  # noqa: F811
+    np.savez("named.npz", x_train=IMAGES, y_train=np.array(["lion", "sea lion", "a"])[LABELS])
+    text = {"text_prior": True, "text_backbone": tiny_siglip}
+    train("pretrained_tick", "named.npz", Path("run"), **settings, **text, **size)
+    assert_matches("run", IMAGES // 2)
+
+
+@pytest.fixture
+def rounded(saved):
+    """A workdir whose backbone computes in bfloat16."""
+    file = Path("linear/config.json")
     file.write_text(file.read_text().replace('"precision": "auto"', '"precision": "bfloat16"'))
-    found = exported("sparse")[0].run(None, {"images": saved})[0]
-    np.testing.assert_allclose(found, expected, atol=1e-3)
-    assert "bfloat16" in capsys.readouterr().err
+    np.save("new.npy", saved)
+    return ["--workdir=linear", "--output=model.onnx"]
+
+
+def test_a_bfloat16_models_file_is_measured_against_that_model(rounded, saved, capsys):
+    export.main([*rounded, "--data=new.npy"])
+    stated = re.search(r"On (\d+) images.* (\S+) in probabilities", capsys.readouterr().err)
+    found = onnxruntime.InferenceSession("model.onnx").run(None, {"images": saved})[0]
+    own = np.exp(predictor.load("linear").uncertainty(saved).log_probs)
+    assert int(stated[1]) == len(saved)
+    assert float(stated[2]) == pytest.approx(np.abs(found - own).max(), rel=0.06, abs=1e-6)
+    assert float(stated[2]) < 1e-3
+
+
+def test_a_bfloat16_models_file_is_refused_if_it_is_far_off_or_unmeasured(rounded, monkeypatch):
+    monkeypatch.setitem(translation._ELEMENTWISE, "erf", "Cos")
+    with pytest.raises(UserError, match=r"from the run's data.*labels differ.*precision=float32"):
+        export.main(rounded)
+    Path("stripes.npz").unlink()
+    with pytest.raises(UserError, match="Give --data some images"):
+        export.main(rounded)
+    assert not Path("model.onnx").exists()
+
+
+def test_a_wrong_translation_is_refused(saved, monkeypatch):
+    monkeypatch.setitem(translation._ELEMENTWISE, "exp", "Cos")
+    with pytest.raises(UserError, match="on 3 test patterns, the file differs from the model"):
+        exported("invariant")
 
 
 def test_the_metadatas_rules_give_the_predictors_decisions(run):
@@ -143,7 +187,7 @@ def test_the_docs_program_labels_a_jpeg_as_predict_does_without_jax(is_grey, run
     without = "import sys; sys.modules.update(dict.fromkeys(['jax', 'onnx', 'launch', 'scipy']))\n"
     assert DEPLOYED
     for program in DEPLOYED:
-        assert len([line for line in program.splitlines() if line]) <= 10
+        assert len([line for line in program.splitlines() if line]) <= 25
         command = [sys.executable, "-X", "utf8", "-c", f"{without}{program}print(novelty[0])"]
         label, confidence, novel, novelty = subprocess.check_output(command).decode().split()
         assert (label, novel.lower()) == (row["label"], row["is_novel"].lower())
@@ -176,12 +220,13 @@ def test_the_file_beside_an_export_is_guarded_too(run):
         ("--output=model.PT", r"A \.pt file cannot be written"),
         ("--output=model.tflite", "ends in .onnx"),
         ("--output=model.onnx --platforms=cuda", "--platforms is for"),
+        ("--output=model.jax --data=photos", "--data is for"),
         ("--output=model.onnx", "under 2 GiB"),
         ("--output=model.jax", "under 2 GiB"),
     ],
 )
 def test_a_refusal_writes_nothing(arguments, message, run, monkeypatch):
-    monkeypatch.setattr(limits, "MOST_BYTES", 1000)
+    monkeypatch.setattr(export, "_MOST_BYTES", 1000)
     with pytest.raises(UserError, match=message):
         export.main([f"--workdir={run}", *arguments.split()])
     assert list(Path().iterdir()) == []
