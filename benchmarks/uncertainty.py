@@ -23,6 +23,8 @@ from launch import configs, predictor
 from launch.data import sources, splits
 from launch.estimator import ImageClassifier
 from launch.experiments.comparison import summary
+from launch.inference.predictor import Predictor
+from launch.models.closed_form import ClosedForm
 
 FIGURES: dict[str, dict[str, list[float]]] = collections.defaultdict(
     lambda: collections.defaultdict(list)
@@ -149,11 +151,10 @@ def rare(options: argparse.Namespace) -> None:
             ImageClassifier(settings={"equal_recall": x}).fit(*train) for x in (False, True)
         )
         found = {"default": recalls(usual, test), "equal_recall": recalls(equal, test)}
-        fitted = usual._predictor.learned
+        record_of_run, fitted = usual._predictor.record, usual._predictor.model.fitted
         unaided = fitted.fit.replace(link=fitted.fit.link.replace(factors=1.0))
-        usual._predictor = predictor.Predictor(
-            usual._predictor.record, fitted._replace(fit=unaided)
-        )
+        model = ClosedForm(record_of_run, fitted._replace(fit=unaided))
+        usual._predictor = Predictor(model, usual._predictor.reference)
         for kind, each in (found | {"no boost": recalls(usual, test)}).items():
             error = 1 - np.average(each, weights=counts)
             record(

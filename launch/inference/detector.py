@@ -68,8 +68,8 @@ class Detector(Trained):
         if len(outliers := model.outliers()):
             notice(
                 f"Warning: {len(outliers):,} of the normal training images look defective, and are "
-                f"set aside: {', '.join(data.train.ids[outliers])}. If they are good, add more like "
-                "them, or set config.max_contamination=0."
+                f"set aside: {', '.join(data.train.ids[outliers])}. If they are good, add more "
+                "like them, or set config.max_contamination=0."
             )
         rate = model.record.choice.config.false_alarm_rate
         novelty, groups = (

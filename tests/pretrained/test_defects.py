@@ -299,7 +299,8 @@ def test_a_flat_folder_says_how_many_it_needs_and_refits(parts, finer, tmp_path,
     shutil.copy(parts / "train/good/00.png", flat)
     result = train("pretrained_anomaly", flat, tmp_path / "run", **finer)
     assert (
-        result["novelty_threshold"] == predictor.load(tmp_path / "run").fit.left_out.variance.max()
+        result["novelty_threshold"]
+        == predictor.load(tmp_path / "run").model.held_out_novelty().max()
     )
 
 
