@@ -63,3 +63,15 @@ def test_a_saved_run_gets_its_list_of_images_once(name, tmp_path, monkeypatch, c
         for key in before.keys() & {"error", "nlpd", "auroc", "num_examples", "temperature"}:
             assert scored[key] == pytest.approx(before[key], rel=0.02, abs=1e-3), key
         monkeypatch.delattr(discoveries, "matching", raising=False)
+
+
+def test_a_saved_runs_own_command_refits_it_with_a_new_pool(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(write.SAVED, tmp_path / "saved"))
+    write.second.write_backbone()
+    given = write.second._DATA | write.RUNS["pooled"][1]
+    flags = [f"--config.{name}={value}" for name, value in given.items()]
+    np.save("pool.npy", tiny.stripes(15, seed=2, side=6)[0])
+    train.main(["--config=pretrained_tick", "--workdir=pooled", *flags])
+    assert "15 unlabelled images" in capsys.readouterr().err
+    assert json.loads(Path("pooled", "config.json").read_text())["format_version"] > 3
+    assert predictor.load("pooled").probabilities(np.load("pool.npy")).shape == (15, 3)

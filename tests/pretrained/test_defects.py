@@ -304,6 +304,18 @@ def test_a_flat_folder_says_how_many_it_needs_and_refits(parts, finer, tmp_path,
     )
 
 
+def test_a_defective_good_part_is_named_and_sets_no_threshold(finer, tmp_path, capsys):
+    images = np.random.RandomState(1).randint(100, 140, size=(21, 56, 56, 3)).astype(np.uint8)
+    images[7, 14:28, 42:] = 255, 0, 0
+    (flat := tmp_path / "flat").mkdir()
+    for row, image in enumerate(images):
+        Image.fromarray(image).save(flat / f"{row:02}.png")
+    result = train("pretrained_anomaly", flat, tmp_path / "run", **finer, false_alarm_rate=0.05)
+    assert result["set_aside"] == ["07.png"] and "set aside: 07.png" in capsys.readouterr().err
+    novelty = predictor.load(tmp_path / "run").model.held_out_novelty()
+    assert result["novelty_threshold"] == np.delete(novelty, 7).max() < novelty[7]
+
+
 def test_class_folders_give_their_normal_class(parts, finer, tmp_path):
     assert train("pretrained_anomaly", parts / "test", tmp_path / "a", **finer)["auroc"] == 1
     with pytest.raises(UserError, match=r"'good', 'stain'\. Set config\.normal_class"):

@@ -48,6 +48,17 @@ def test_three_shots_of_each_object_claim_the_error_on_new_ones(settings, tmp_pa
     assert len(model.suggest(new, 5)) == 5
 
 
+@pytest.mark.parametrize(("near_copies", "num_groups"), [(True, 12), (False, 12 * 15)])
+def test_a_burst_is_one_group_and_is_shown(near_copies, num_groups, settings, tmp_path):
+    frames, labels = exposed(objects(12).repeat(15, axis=0), 0), np.arange(12).repeat(15) % 2
+    data = table(tmp_path, frames, label=labels)
+    train("pretrained_linear", data, tmp_path / "run", **settings, near_copies=near_copies)
+    with (tmp_path / "run" / "examples.csv").open(encoding="utf-8-sig") as file:
+        assert len({row["group"] for row in csv.DictReader(file)}) == num_groups
+    report = (tmp_path / "run" / "report.html").read_text()
+    assert ("The 180 images form 12 groups" in report and "15 images" in report) == near_copies
+
+
 @pytest.mark.parametrize("heading", ["patient_id", "donor"])
 def test_no_patient_is_on_both_sides(heading, settings, tmp_path):
     patient = np.arange(20).repeat(4)
@@ -77,6 +88,9 @@ def test_test_images_that_copy_training_images_are_named_and_left_out(tmp_path, 
     assert (result["num_examples"], result["num_copies"]) == (9, 9)
     assert "9 of the 18 test images are copies" in (told := capsys.readouterr().err)
     assert "30.png, 31.png" in told and "39.png" not in told
+    last_line = told.splitlines()[-1]
+    assert f"Error {result['error']:.1%}" in last_line
+    assert f"its group, the error is {result['error_with_copies']:.1%}." in last_line
     assert set(result["classes"]) == {"0", "1"} and 0 <= result["auroc"] <= 1
     assert result["error_interval"][0] <= result["error"] <= result["error_interval"][1]
 
