@@ -273,7 +273,7 @@ def test_an_empty_batch_gives_empty_results():
 
 @pytest.mark.parametrize(
     ("method", "count", "megabytes"),
-    [("k", 100, 100), ("gram", 100, 100), ("diag", 1000, 50), ("kuf", 1000, 50)],
+    [slow("k", 100, 100), ("gram", 100, 100), ("diag", 1000, 50), ("kuf", 1000, 50)],
 )
 def test_the_gradients_memory_is_bounded_by_a_tile(method, count, megabytes):
     kernel = kernels.TICK(kernels.RBF(), kernels.Matern32(), 5, weights=np.ones((24, 24)))

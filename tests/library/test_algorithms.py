@@ -162,7 +162,7 @@ def test_every_algorithm_learns_the_labels_that_an_augmentation_gives(method):
     assert relabelled == pytest.approx(loss(batch._replace(labels=(batch.labels + 1) % 3)), 1e-5)
 
 
-@pytest.mark.parametrize("method", ["plain", "gmcem", "acgan"])
+@pytest.mark.parametrize("method", ["plain", "gmcem", slow("acgan")])
 def test_an_unlabelled_image_counts_as_padding(method):
     algorithm, batch = tiny.algorithm(method), tiny.batch(6)
     state, step, known = algorithm.init(KEY, batch), jax.jit(algorithm.step), jnp.arange(6) < 4
@@ -203,7 +203,7 @@ def test_samples_are_drawn_once_with_the_given_frequencies():
     np.testing.assert_allclose(np.bincount(labels, minlength=3) / 900, [0.8, 0.2, 0], atol=0.05)
 
 
-@pytest.mark.parametrize("method", ["plain", "pmda", "gmcem", "acgan"])
+@pytest.mark.parametrize("method", ["plain", slow("pmda"), "gmcem", "acgan"])
 def test_a_step_traces_once_and_moves_every_parameter(method):
     algorithm, batch, traces = tiny.algorithm(method), tiny.batch(6), []
 

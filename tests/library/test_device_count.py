@@ -77,7 +77,7 @@ def assert_same_update(make, count, size, spreads=(under_pmap, under_shard_map),
         slow("gmcem", WARPS | {"synthetic_weight": 1.0}, 5),
         slow("gmcem", {"synthetic_ratio": 1 / 4}, 10),  # Of devices of 3 images, one has no sample.
         ("gmcem", TURNS | {"synthetic_ratio": 1 / 2, "held_out_fraction": 0.5}, 10),
-        ("acgan", {}, 10),
+        slow("acgan", {}, 10),
         ("plain", {"augmentation": augmentations.with_mixing(augmentations.pmda(4), 0.7)}, 10),
     ],
 )

@@ -10,6 +10,7 @@ from scipy import ndimage
 from bda_jax import Batch, algorithms, nets, optimizers
 from bda_jax.nets import pooling, whitening
 from tests import tiny
+from tests.marks import slow
 
 KEY = jax.random.key(0)
 
@@ -19,7 +20,7 @@ def smooth_images(channels):
     return 5 * ndimage.gaussian_filter(noise, (0, 0.6, 0.6, 0)).astype(np.float32)
 
 
-@pytest.mark.parametrize(("channels", "components"), [(1, 4), (3, 12), (5, 16)])
+@pytest.mark.parametrize(("channels", "components"), [slow(1, 4), (3, 12), (5, 16)])
 def test_the_stem_whitens_the_images_that_it_was_given(channels, components):
     images = smooth_images(channels)
     maps, variables = nets.WhiteningStem().init_with_output(KEY, images)

@@ -7,6 +7,7 @@ import pytest
 from bda_jax import kernels, nets
 from bda_jax.nets import convolution
 from tests import tiny
+from tests.marks import slow
 
 KEY = jax.random.key(0)
 
@@ -96,7 +97,12 @@ def shapes_of(module, *inputs):
 
 @pytest.mark.parametrize(
     ("shape", "dtype"),
-    [((28, 28, 1), jnp.bfloat16), ((9, 14, 2), None), ((1, 1, 3), jnp.bfloat16), ((1, 1, 3), None)],
+    [
+        ((28, 28, 1), jnp.bfloat16),
+        ((9, 14, 2), None),
+        slow((1, 1, 3), jnp.bfloat16),
+        ((1, 1, 3), None),
+    ],
 )
 def test_networks_take_any_image_shape(shape, dtype):
     images, labels = jnp.zeros((2, *shape)), jnp.zeros(2, int)
