@@ -74,4 +74,4 @@ def test_a_saved_runs_own_command_refits_it_with_a_new_pool(tmp_path, monkeypatc
     train.main(["--config=pretrained_tick", "--workdir=pooled", *flags])
     assert "15 unlabelled images" in capsys.readouterr().err
     assert json.loads(Path("pooled", "config.json").read_text())["format_version"] > 3
-    assert predictor.load("pooled").probabilities(np.load("pool.npy")).shape == (15, 3)
+    assert len(predictor.load("pooled").novelty(np.load("pool.npy")[..., None])) == 15
