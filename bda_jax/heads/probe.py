@@ -40,12 +40,14 @@ class ProbeFit(Fit):
         return x.reshape(len(x), -1).astype(np.float32)
 
 
-def _path(x: np.ndarray, labelling: Labelling, penalties: Sequence[float]) -> Iterator[Linear]:
+def _path(
+    x: np.ndarray, labelling: Labelling, penalties: Sequence[float], **solver: float
+) -> Iterator[Linear]:
     """The fit at each penalty, starting from the one before."""
     from sklearn.exceptions import ConvergenceWarning  # scikit-learn is slow to import.
     from sklearn.linear_model import LogisticRegression
 
-    model, present = LogisticRegression(warm_start=True), np.unique(labelling.labels)
+    model, present = LogisticRegression(warm_start=True, **solver), np.unique(labelling.labels)
     for penalty in penalties:
         weights = np.zeros((x.shape[1], labelling.num_classes), np.float32)
         bias = np.full(labelling.num_classes, _ABSENT, np.float32)
@@ -91,7 +93,10 @@ def linear_probe(
     scores = scipy.special.log_softmax(logits, axis=2)[:, rows, labelling.labels] @ counted
     # With one group of each class nothing can be held out, and the middle penalty serves.
     best = int(scores.argmax()) if counted.any() else len(penalties) // 2
-    *_, (weights, bias) = _path(x, labelling, penalties[: best + 1])
+    # Where a search stops early depends on rounding, so the last one runs to the optimum.
+    weights, bias = next(
+        _path(x.astype(float), labelling, [penalties[best]], tol=1e-7, max_iter=1000)
+    )
     linear = Linear(weights / spread[:, None], bias - (mean / spread) @ weights)
     calibration = labelling.calibrated(rows, logits[best])
     return ProbeFit(linear, *calibration, None, np.float32(penalties[best]))
