@@ -84,9 +84,13 @@ def _distances_by_product(x: Any, y: Any) -> Any:
 
 def _is_long_distance(body: Any, takes: Any) -> bool:
     """Whether a call is of `squared_distances`, on long vectors and not under `vmap`."""
-    if body.debug_info.func_name != squared_distances.__name__:
+    if body.debug_info.func_name != squared_distances.fun.__name__:
         return False
     return [x.ndim for x in takes] == [2, 2] and takes[0].shape[1] > _MOST_UNROLLED_DIMENSIONS
+
+
+def _truncated(x: Any) -> Any:
+    return jnp.sign(x) * jnp.floor(abs(x))
 
 
 def _num_true(*operands: Any) -> Any:
@@ -220,6 +224,9 @@ class Translation(Graph):
             case "select_n" if takes[0].dtype == bool:
                 return self.elementwise("Where", x, inputs[2], inputs[1])
             case "convert_element_type":
+                is_float = jnp.issubdtype(takes[0].dtype, np.floating)
+                if isinstance(x, Tensor) and is_float and jnp.issubdtype(gives.dtype, np.integer):
+                    (x,) = self._call(_truncated, takes, inputs)  # OpenCV's Cast does nothing.
                 return self._converted(x, gives.dtype)
             case "reshape" | "squeeze":
                 if order := params["dimensions"] if name == "reshape" else None:
@@ -271,13 +278,14 @@ class Translation(Graph):
         return self.cast(x, dtype)
 
     def _reduced(self, kind: str, x: Tensor, axes: Sequence[int], shape: Shape) -> Tensor:
+        """Reduce one axis at a time, since OpenCV gets several wrong."""
         layout = Layout.of(x.shape)
-        places = [layout.place(axis) for axis in axes if axis in layout.axes]
-        if not places:
-            return self.reshape(x, shape)
-        name = self.node(kind, self.laid_out(x, layout.sizes(x.shape)), places, keepdims=1)
-        kept = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-        return Tensor(name, layout.sizes(kept), shape)
+        for axis in sorted(set(axes) & set(layout.axes)):
+            given = self.laid_out(x, layout.sizes(x.shape))
+            name = self.node(kind, given, [layout.place(axis)], keepdims=1)
+            kept = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+            x = Tensor(name, layout.sizes(kept), kept)
+        return self.reshape(x, shape)
 
     def _place(self, kind: str, x: Tensor, axis: int, shape: Shape) -> Tensor:
         layout = Layout.of(x.shape, [axis])
@@ -306,17 +314,17 @@ class Translation(Graph):
 
     def _taken(self, x: Value, places: Value) -> Tensor:
         """Return `x.ravel()[places]`."""
-        count = (math.prod(places.shape),)
+        size, count = math.prod(x.shape), math.prod(places.shape)
         if isinstance(x, Tensor) and isinstance(places, Tensor):
-            x, places = self.for_each_image(x), self.for_each_image(places)
-        flat, indices = self.laid_out(x, (math.prod(x.shape),)), self.laid_out(places, count)
-        if not isinstance(x, Tensor):
-            name = self.node("Gather", flat, indices, axis=0)
-        elif not isinstance(places, Tensor):
-            name = self.node("Gather", flat, indices, axis=1)
-        else:
-            name = self.node("GatherElements", flat, indices, axis=1)
-        return Tensor(name, count, places.shape)
+            flat = self.laid_out(self.for_each_image(x), (size,))
+            indices = self.laid_out(self.for_each_image(places), (count,))
+            return Tensor(
+                self.node("GatherElements", flat, indices, axis=1), (count,), places.shape
+            )
+        # OpenCV cannot gather along the last axis.
+        column, indices = self.laid_out(x, (size, 1)), self.laid_out(places, (count,))
+        name = self.node("Gather", column, indices, axis=1 if isinstance(x, Tensor) else 0)
+        return Tensor(name, (count, 1), places.shape)
 
     def _product(self, factors: Sequence[Value], summed: Any, batch: Any) -> Tensor:
         """[batch, left's other axes, summed] @ [batch, summed, right's other axes]."""
