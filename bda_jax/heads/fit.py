@@ -144,7 +144,7 @@ class Fit(PyTree):
         return None
 
     def training_features(self) -> Float[ArrayLike, "N D"] | None:
-        """The `features` of the training examples; None if the fit does not hold them."""
+        """The `features` of the training examples that the fit holds; None if it holds none."""
         return None
 
     @property

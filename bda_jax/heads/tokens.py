@@ -45,8 +45,6 @@ class TokenFit(_OnTokens):
         return self.posterior.prior.kernel.class_tokens(x)
 
     def training_features(self) -> Float[ArrayLike, "N D"] | None:
-        if self.inducing_rows is not None:
-            return None
         return self.features(support.labelled_posterior(self).inputs)
 
     def support(

@@ -102,6 +102,9 @@ class Detector(Trained):
     def exported(self, images: UInt8[ArrayLike, "N H W C"]) -> dict[str, Array]:
         return {"novelty": scoring.traced(self.model, images, self.reference).novelty}
 
+    def predicted(self, images: Pixels) -> dict[str, Any]:
+        return {"novelty": self.novelty(images)}
+
     def columns(self, images: Pixels, request: Request) -> dict[str, Any]:
         novelty = self.novelty(images)
         if self.threshold is None:

@@ -103,6 +103,10 @@ class Predictor(Trained):
         outputs = {"probabilities": jnp.exp(log_probs)}
         return outputs if novelty is None else outputs | {"novelty": novelty}
 
+    def predicted(self, images: Pixels) -> dict[str, Any]:
+        judged = self.judge(images)
+        return {"probabilities": np.exp(judged.log_probs), "novelty": judged.novelty}
+
     def rules(self) -> dict[str, Any]:
         held_out = self.reference.held_out
 

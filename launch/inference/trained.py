@@ -94,6 +94,10 @@ class Trained(abc.ABC):
 
     # What a kind may change, or add.
 
+    def predicted(self, images: Pixels) -> dict[str, Any]:
+        """The `exported` outputs as `launch.predict` computes them, which an export must match."""
+        return jax.device_get(self.exported(np.asarray(images)))
+
     def rules(self) -> dict[str, Any]:
         """An exported file's thresholds beside that of novelty, and how to apply them."""
         return {}

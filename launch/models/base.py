@@ -200,7 +200,7 @@ class Model(abc.ABC):
         return 1.0
 
     def training_features(self) -> Float[ArrayLike, "N D"] | None:
-        """The features of the training images, if the model holds them."""
+        """The features of the training images that the model holds, if any."""
         return None
 
     # Figures.

@@ -1,7 +1,6 @@
 """How far an ONNX file's results are from those that `launch.predict` gives."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import onnx
@@ -77,12 +76,11 @@ def check(contents: bytes, trained: Trained, source: str | None) -> None:
         images, kind = _unseen(trained), "images from the run's data"
     else:
         images, kind = patterns(trained.image_shape), "test patterns"
-    judged, found = trained.judge(images), _results(contents, images)
-    right: dict[str, Any] = {"probabilities": np.exp(judged.log_probs), "novelty": judged.novelty}
+    right, found = trained.predicted(images), _results(contents, images)
     finding = f"{len(images)} {kind}, {_in_words(found, right)}"
     tolerance = _BFLOAT16_TOLERANCE if is_rounded else _FLOAT32_TOLERANCE
     for name, values in found.items():
-        scale = 1 if name == "probabilities" else right[name].max()
+        scale = np.abs(right[name]).max()
         if not np.abs(values - right[name]).max() <= max(tolerance * scale, _FLOAT32_TOLERANCE):
             remedy = ". It computes in bfloat16, so train it with --config.precision=float32"
             raise refusal(f"on {finding}{remedy if is_rounded else ''}")

@@ -7,6 +7,7 @@ import json
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnxruntime
 import pytest
 
 from bda_jax import heads
@@ -107,5 +108,8 @@ def test_every_command_serves_it(tmp_path, monkeypatch, capsys):
     export.main(["--workdir=run", "--output=m.jax"])
     exported = jax.export.deserialize(bytearray((tmp_path / "m.jax").read_bytes()))
     np.testing.assert_allclose(exported.call(images[40:, ..., None]), predicted, atol=1e-3)
+    export.main(["--workdir=run", "--output=m.onnx"])
+    (values,) = onnxruntime.InferenceSession("m.onnx").run(None, {"images": images[40:, ..., None]})
+    np.testing.assert_allclose(values, predicted, atol=1e-3)
     with pytest.raises(UserError, match="this model predicts numbers"):
         audit.main(["--workdir=run", "--output=a.csv"])

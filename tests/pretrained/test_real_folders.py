@@ -86,7 +86,8 @@ def test_test_images_that_copy_training_images_are_named_and_left_out(tmp_path, 
     data = table(tmp_path, images, label=np.arange(48) % 2, split=["train"] * 30 + ["test"] * 18)
     result = train("small_plain", data, tmp_path / "run", classifier="small", val_size=0, steps=1)
     assert (result["num_examples"], result["num_copies"]) == (9, 9)
-    assert "9 of the 18 test images are copies" in (told := capsys.readouterr().err)
+    told = capsys.readouterr().err
+    assert "9 of the 18 test images are copies" in told
     assert "30.png, 31.png" in told and "39.png" not in told
     last_line = told.splitlines()[-1]
     assert f"Error {result['error']:.1%}" in last_line
