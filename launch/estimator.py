@@ -13,7 +13,6 @@ from sklearn.base import BaseEstimator, ClassifierMixin, OutlierMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
-from launch.configs import RunConfig
 from launch.data import in_memory
 from launch.data.arrays import Raw, Source
 from launch.inference import audit
@@ -64,23 +63,18 @@ class _Estimator(BaseEstimator):
         self.settings = settings
         self.workdir = workdir
 
-    def _require_kind(self, config: RunConfig) -> None:
-        trained = kinds.kind_of(config).trained
-        if trained is not self._kind:
-            raise UserError(f"That config is for launch.estimator.{trained.estimator_name}.")
-
     def _learn(self, source: Source, pool: Any) -> None:
         settings = {"use_all_labels": True, **(self.settings or {}), "data": in_memory.NAME}
         if pool is not None:
             settings["unlabelled"] = in_memory.NAME
         if self.workdir is None:
             chosen = run.choose(str(self.config), settings)
-            self._require_kind(chosen.config)
+            kinds.require(chosen.config, self._kind)
             data = run.load_data(chosen, None, Given(source, pool))
             self._predictor, _ = run.learn(Record.new(chosen, data.description), data)
         else:
             chosen, path = run.resolve(str(self.config), settings, str(self.workdir))
-            self._require_kind(chosen.config)
+            kinds.require(chosen.config, self._kind)
             self._predictor, _ = run.train(chosen, Workdir(path), Given(source, pool))
 
     def _write_own(self, folder: Workdir) -> None:
@@ -114,7 +108,7 @@ class _Estimator(BaseEstimator):
         settings = {name: value for name, value in vars(chosen.config).items() if name != "data"}
         settings = {name: value for name, value in settings.items() if value != in_memory.NAME}
         model = cls(chosen.file or chosen.name, settings)
-        model._require_kind(chosen.config)
+        kinds.require(chosen.config, model._kind)
         model._predictor = predictor
         model._read_own(folder)
         return model

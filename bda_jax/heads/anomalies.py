@@ -26,6 +26,8 @@ _FEWEST_GROUPS = 8
 """With fewer, the median and the spread of the scores say too little to set an image aside."""
 _OUTLIER_DEVIATIONS, _MAD_TO_DEVIATION = 3.5, 1.4826
 """The modified z score's usual limit (Iglewicz and Hoaglin, 1993)."""
+_LARGEST_DEFECT = 0.25
+"""As a fraction of an image's patches."""
 _LEAST_DISTANCE = 1e-3
 _LEAST_DEVIATION = 0.1
 """Of the log scores, so that in a very uniform set a slight difference makes no outlier."""
@@ -142,26 +144,34 @@ def _bank(patches: Inputs, rows: Int[np.ndarray, " R"], groups: Groups, size: in
 def _outliers(
     patches: Inputs, bank: _Bank, groups: Groups, max_contamination: float
 ) -> Int[np.ndarray, " O"]:
-    """Return the images with a patch that is far from most groups' patches.
+    """Return the images that are usual but for a few patches, far from most groups' patches.
 
     A patch's distance is to its nearest in each other group. The nearest groups are skipped, since
-    they may share its defect. An outlier's log distance is far above the images' median.
+    they may share its defect. An image that differs all over is another variant of a good part.
     """
     by_group = np.argsort(groups[bank.owners], kind="stable")
     held_groups, starts = np.unique(groups[bank.owners][by_group], return_index=True)
     skipped = int(max_contamination * len(held_groups))
     if len(held_groups) < _FEWEST_GROUPS or skipped == 0:
         return np.zeros(0, int)
-    references, scores = jax.device_put(bank.patches[by_group]), np.empty(len(groups))
+    references = jax.device_put(bank.patches[by_group])
+    peaks, bulks = np.empty((2, len(groups)))
     for row, group in enumerate(groups):
         cosines = np.asarray(_cosines(patches[np.array([row])][0], references))
         nearest = np.maximum.reduceat(cosines, starts, axis=1)[:, held_groups != group]
         distances = np.sort(1 - nearest, axis=1)[:, skipped]
-        scores[row] = np.log(max(np.sort(distances)[-_PEAK_PATCHES:].mean(), _LEAST_DISTANCE))
+        peaks[row] = np.sort(distances)[-_PEAK_PATCHES:].mean()
+        bulks[row] = np.quantile(distances, 1 - _LARGEST_DEFECT)
+    defective = np.flatnonzero(_is_far_above(peaks) & ~_is_far_above(bulks))
+    return np.sort(defective[np.argsort(-peaks[defective])][: int(max_contamination * len(peaks))])
+
+
+def _is_far_above(distances: Float[np.ndarray, " N"]) -> Bool[np.ndarray, " N"]:
+    """Whether each log distance is an outlier, by its excess over the median."""
+    scores = np.log(np.maximum(distances, _LEAST_DISTANCE))
     excess = scores - np.median(scores)
     deviation = max(_MAD_TO_DEVIATION * np.median(abs(excess)), _LEAST_DEVIATION)
-    highest = np.argsort(-scores)[: int(max_contamination * len(scores))]
-    return np.sort(highest[excess[highest] > _OUTLIER_DEVIATIONS * deviation])
+    return excess > _OUTLIER_DEVIATIONS * deviation
 
 
 @jax.jit

@@ -6,7 +6,7 @@ import numpy as np
 import scipy
 from jaxtyping import Float, Int, UInt8
 
-from bda_jax.nets.token_features import _pooling
+from bda_jax.nets.token_features import pooling_matrix
 
 Planes = Float[np.ndarray, "B S S"]
 
@@ -125,7 +125,7 @@ def _unit(vectors: Float[np.ndarray, "*A D"]) -> Float[np.ndarray, "*A D"]:
 @lru_cache(maxsize=8)
 def _shrinking(length: int, side: int) -> Float[np.ndarray, "side length"]:
     """Return the matrix that blurs and averages. Aliased lines would agree only at equal shifts."""
-    pooling = _pooling(length, side)
+    pooling = pooling_matrix(length, side)
     if length == side:
         return pooling
     deviation = _ANTIALIASING * np.sqrt((length / side) ** 2 - 1)

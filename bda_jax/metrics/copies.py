@@ -14,7 +14,7 @@ import scipy
 from jaxtyping import ArrayLike, Bool, Float, Int, UInt8
 
 from bda_jax.metrics import alignment, linkage
-from bda_jax.nets.token_features import _pooling
+from bda_jax.nets.token_features import pooling_matrix
 
 Pixels = UInt8[np.ndarray, "N H W C"]
 Groups = Int[np.ndarray, " N"]
@@ -46,7 +46,7 @@ def is_blank(images: Pixels) -> Bool[np.ndarray, " N"]:
     grid have a deviation under 2 levels.
     """
     found = np.zeros(len(images), bool)
-    down, across = (_pooling(length, min(length, 8)) for length in images.shape[1:3])
+    down, across = (pooling_matrix(length, min(length, 8)) for length in images.shape[1:3])
     for rows in _image_chunks(images, np.arange(len(images))):
         planes = np.moveaxis(images[rows], 3, 1).astype(np.int16, order="C")
         values = np.sort(planes.reshape(*planes.shape[:2], -1), axis=2)
@@ -59,8 +59,8 @@ def is_blank(images: Pixels) -> Bool[np.ndarray, " N"]:
 
 
 def exact_copies(images: Pixels) -> Groups:
-    """Group equal images. Blank ones stay alone, since any two patients may have one."""
-    return joined(np.where(is_blank(images), np.arange(len(images)), _firsts(_hashes(images))))
+    """Group equal images."""
+    return joined(_hashes(images))
 
 
 def pixel_copies(images: Pixels, labels: Int[ArrayLike, " N"] | None = None) -> Groups:
@@ -72,9 +72,8 @@ def pixel_copies(images: Pixels, labels: Int[ArrayLike, " N"] | None = None) -> 
     Args:
         labels: Each image's class, or -1 for none.
     """
-    firsts, blank = _firsts(_hashes(images)), is_blank(images)
-    exact = np.where(blank, np.arange(len(images)), firsts)
-    distinct = np.unique(firsts[~blank])
+    exact = _firsts(_hashes(images))
+    distinct = np.unique(exact)
     side = min(*images.shape[1:3], alignment.SIDE)
     if len(distinct) < 3 or side < _SMALLEST_SIDE:
         return joined(exact)
@@ -201,7 +200,7 @@ def _layouts(tokens: Float[np.ndarray, "B L T D"]) -> _Layouts:
     norm, and projected at random. Richness is their effective rank, (tr G)^2 / tr G^2, less 1.
     """
     count, layers, length, width = tokens.shape
-    pooling = _pooling(math.isqrt(length - 1), 4)
+    pooling = pooling_matrix(math.isqrt(length - 1), 4)
     later = tokens[:, layers // 2 :, 1 : 1 + pooling.shape[1] ** 2].astype(np.float32)
     patches = np.kron(pooling, pooling) @ later
     patches /= np.sqrt(np.einsum("nltd,nltd->nl", patches, patches) + 1e-12)[..., None, None]

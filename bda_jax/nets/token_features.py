@@ -32,7 +32,7 @@ def resized(images: Images, resolution: int, multiple: int) -> Float[Array, "B h
     return jax.image.resize(images, (count, *size, channels), "cubic")
 
 
-def _pooling(size: int, cells: int) -> Float[np.ndarray, "cells size"]:
+def pooling_matrix(size: int, cells: int) -> Float[np.ndarray, "cells size"]:
     """Each cell's mean, in which a patch counts by its overlap."""
     edges, starts = np.linspace(0, size, cells + 1)[:, None], np.arange(size)
     overlaps = np.minimum(edges[1:], starts + 1) - np.maximum(edges[:-1], starts)
@@ -66,7 +66,7 @@ def _at(layers: Any, fraction: float) -> Float[Array, "B h w D"]:
 
 def _pooled(patches: Float[Array, "B h w D"], rows: int, cols: int) -> Float[Array, "B P D"]:
     if patches.shape[1:3] != (rows, cols):
-        down, across = map(_pooling, patches.shape[1:3], (rows, cols))
+        down, across = map(pooling_matrix, patches.shape[1:3], (rows, cols))
         patches = jnp.einsum("ar,bc,nrcd->nabd", down, across, patches, precision="highest")
     return jax.lax.collapse(patches, 1, 3)
 

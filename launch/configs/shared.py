@@ -94,7 +94,7 @@ class RunConfig:
         0, "Without image_size, scale larger images down to this longer side; 0 never does.", 0
     )
     precision: Literal["auto", "float32", "bfloat16"] = setting(
-        "auto", "What networks compute in; auto is bfloat16 on accelerators and float32 on CPUs."
+        "auto", "What networks compute in; auto is float32, or bfloat16 to train on an accelerator."
     )
     log_every: int = setting(100, "Steps between lines of metrics.jsonl.", 1)
     checkpoint_every: int = setting(500, "Steps between checkpoints.", 1)

@@ -166,6 +166,11 @@ def _background(image: Image.Image, decoder: int) -> tuple[int, int, int]:
     return _GREY if is_mostly_light and decoder >= VIEWER_SINCE else _WHITE
 
 
+def applies_profiles(decoder: int) -> bool:
+    """Whether a decoder converts an image with a colour profile to sRGB."""
+    return decoder >= TAGS_SINCE
+
+
 def description(decoder: int) -> str:
     """Say in prose how a decoder turns a transparent image, and a DICOM file, into 8-bit pixels."""
     background = "white"
@@ -187,7 +192,7 @@ def _shown(image: Any, side: int, decoder: int) -> tuple[np.ndarray, bool]:
     if np.dtype(mode.typestr).itemsize > 1:
         return np.asarray(image)[..., None], False
     image = image.convert("RGBA") if image.has_transparency_data or image.mode == "P" else image
-    if profile and decoder >= TAGS_SINCE and (transform := _to_srgb(profile, image.mode)):
+    if profile and applies_profiles(decoder) and (transform := _to_srgb(profile, image.mode)):
         image = transform.apply(image)
     if transparent := image.mode == "RGBA" and image.getextrema()[3][0] < 255:
         background = Image.new("RGBA", image.size, _background(image, decoder))

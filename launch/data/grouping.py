@@ -1,7 +1,8 @@
 """Which images belong together: by a table's column, and as near copies of each other."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,9 @@ from jaxtyping import Int
 from bda_jax.metrics import copies
 from launch.data.examples import Dataset, Examples
 from launch.runtime.console import notice
+
+Search = Callable[[Int[np.ndarray, " N"]], Int[np.ndarray, " N"]]
+"""From the images' labels to their groups of copies."""
 
 _MOST_NAMED = 20
 
@@ -38,13 +42,31 @@ def _column(parts: Sequence[Examples], name: str) -> np.ndarray:
     return np.concatenate([getattr(part, name) for part in parts])
 
 
-def _with_copies(parts: Sequence[Examples], found: Int[np.ndarray, " N"]) -> list[Examples]:
-    """Join the parts' groups by groups of copies, and say so."""
+def _found_by(search: Search, parts: Sequence[Examples]) -> Int[np.ndarray, " N"]:
+    """Return the groups of copies that `search` finds, but for those that blank images make.
+
+    Any two patients may each have a blank slice, so one that lies in a group with other images
+    joins nothing. Sparse drawings look blank too, and with no such group they join their copies.
+    """
+    labels, groups, digests = (_column(parts, name) for name in ("labels", "groups", "digests"))
+    is_blank = np.concatenate([copies.is_blank(part.images) for part in parts])
+    classes = np.unique(labels, return_inverse=True)[1]
+    is_blank_class = np.bincount(classes, is_blank) > np.bincount(classes) / 2
+    # A class is whole without its few blank images.
+    found = search(np.where(is_blank & ~is_blank_class[classes], -1, labels))
+    pictures = np.unique([groups, np.unique(digests, return_inverse=True)[1]], axis=1)
+    is_among_others = np.bincount(pictures[0])[groups] > 1
+    return np.where(is_blank & is_among_others, len(found) + np.arange(len(found)), found)
+
+
+def _with_copies(parts: Sequence[Examples], search: Search) -> list[Examples]:
+    """Join the parts' groups by the copies that `search` finds, and say so."""
     labels, ids, groups = (_column(parts, name) for name in ("labels", "ids", "groups"))
+    found = _found_by(search, parts)
     if merged := len(np.unique(groups)) - len(np.unique(copies.joined(groups, found))):
         notice(
-            f"{merged:,} images are copies or near copies of others. Each stays with its own in "
-            "every split, and they are left out together."
+            f"{merged:,} images are copies or near copies of others. No image is scored by a "
+            "model that has learned from its copies."
         )
         is_mixed = np.bincount(np.unique([found, labels], axis=1)[0]) > 1
         if mixed := [" = ".join(ids[found == group][:4]) for group in np.flatnonzero(is_mixed)]:
@@ -68,11 +90,11 @@ def of_source(
     Exact copies are always joined, and near ones with `near_copies`.
     """
     images = _column(parts, "images")
-    if near_copies:
-        found = copies.pixel_copies(images, _column(parts, "labels"))
-    else:
-        found = copies.exact_copies(images)
-    return _with_copies(by_names(parts, given), found)
+
+    def search(labels: Int[np.ndarray, " N"]) -> Int[np.ndarray, " N"]:
+        return copies.pixel_copies(images, labels) if near_copies else copies.exact_copies(images)
+
+    return _with_copies(by_names(parts, given), search)
 
 
 def with_tokens(parts: Sequence[Examples], tokens: Any) -> list[Examples]:
@@ -80,11 +102,7 @@ def with_tokens(parts: Sequence[Examples], tokens: Any) -> list[Examples]:
 
     `tokens` are the pooled tokens of all parts in turn, and an array of rows indexes them.
     """
-    is_blank = np.concatenate([copies.is_blank(part.images) for part in parts])
-    found = copies.token_copies(tokens, np.where(is_blank, -1, _column(parts, "labels")))
-    # Blank images have equal tokens, but nothing in common.
-    found[is_blank] = len(found) + np.flatnonzero(is_blank)
-    return _with_copies(parts, found)
+    return _with_copies(parts, functools.partial(copies.token_copies, tokens))
 
 
 def announce_seen(data: Dataset) -> None:

@@ -32,10 +32,15 @@ class Row(NamedTuple):
 
 
 class Folders(NamedTuple):
-    """Where a table's images were when it was saved, and where they are taken to be now."""
+    """Where a table's images were when it was saved, and where they are taken to be now.
+
+    Attributes:
+        absent: The ids of the images that were already gone then.
+    """
 
     former: Path
     present: Path
+    absent: frozenset[str] = frozenset()
 
 
 def folders_of(table: Path) -> Folders | None:
@@ -43,9 +48,10 @@ def folders_of(table: Path) -> Folders | None:
     if table.name != TABLE.name:
         return None
     try:
-        saved = json.loads((table.parent / STATE).read_bytes())["folder"]
+        state = json.loads((table.parent / STATE).read_bytes())
+        saved, absent = state["folder"], frozenset(state.get("absent", ()))
         present = places.found(saved["absolute"], saved["relative"], table.parent)
-        return Folders(Path(saved["absolute"]), Path(present))
+        return Folders(Path(saved["absolute"]), Path(present), absent)
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
@@ -128,7 +134,8 @@ def _located(digests: Mapping[str, str], folder: Path) -> tuple[dict[str, Path],
 def followed(digests: Mapping[str, str], folders: Folders) -> dict[str, str]:
     """Return the present id of each image that can be found, by its former id.
 
-    An image is the file at its path, unless its bytes are now elsewhere, as after a renumbering.
+    An image is the file that has its bytes. Another file at its path is taken for an edit of it,
+    unless the image was seen to be gone, or others have been renamed, as in a renumbering.
     In another heap of images a path such as 001.jpg proves nothing, so there only bytes count,
     and the other images are sought in the former folder.
 
@@ -140,6 +147,9 @@ def followed(digests: Mapping[str, str], folders: Folders) -> dict[str, str]:
     known = {name for name in inside if digests[name]}
     is_same_heap = folders.present == folders.former or 2 * len(known & found.keys()) >= len(known)
     if is_same_heap:
+        is_renamed = any(id_of(file, folders.present) != name for name, file in found.items())
+        replaced = {name for name in known if is_renamed or name in folders.absent}
+        at_path = {name: file for name, file in at_path.items() if name not in replaced}
         found |= at_path
         if changed := [name for name in at_path if digests[name]]:
             notice(

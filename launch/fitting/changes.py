@@ -52,8 +52,7 @@ def _changes(last: SavedFit, data: Dataset) -> list[str]:
 
 def is_current(last: SavedFit, record: Record, data: Dataset) -> bool:
     """Return whether a new fit would be the same. If not, say what has changed."""
-    if fits.record_for(last.fitted.fit, record) != record:
-        notice("Fitting again: an earlier release made the last fit.")
+    if fits.must_be_replaced(last.fitted.fit, record):
         return False
     groups = last.reference.groups
     is_same = last.description.is_of_same_data(data.description)

@@ -68,8 +68,8 @@ class Detector(Trained):
         if len(outliers := model.outliers()):
             notice(
                 f"Warning: {len(outliers):,} of the normal training images look defective, and are "
-                f"set aside: {', '.join(data.train.ids[outliers])}. If they are good, add more "
-                "like them, or set config.max_contamination=0."
+                f"set aside: {', '.join(data.train.ids[outliers])}. If they are good, set "
+                "config.max_contamination=0."
             )
         rate = model.record.choice.config.false_alarm_rate
         novelty, groups = (
@@ -111,9 +111,11 @@ class Detector(Trained):
             notice(f"Warning: is_novel is left empty. {self.too_few()}")
             return {"novelty": novelty, "is_novel": [None] * len(images)}
         is_novel, rate = novelty > self.threshold, self.record.choice.config.false_alarm_rate
+        aside = len(self.model.outliers())
         notice(
             f"{is_novel.sum():,} ({is_novel.mean():.0%}) are flagged, where at most "
             f"{100 * rate:g}% of normal ones would be."
+            + (f" So is any image like the {aside:,} that training set aside." if aside else "")
         )
         return {"novelty": novelty, "is_novel": is_novel}
 

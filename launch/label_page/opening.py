@@ -52,7 +52,7 @@ def opened(
     source, is_new = sources.canonical(source), not workdir.labelling_file.exists()
     saved = record.parse(workdir.config_file) if workdir.config_file.exists() else None
     own = {"data": str(workdir.labels_file.resolve()), "unlabelled": source}
-    if saved and is_new and (saved.name, saved.settings["data"]) != (_CONFIG, own["data"]):
+    if saved and is_new and saved.settings["data"] != own["data"]:
         raise UserError(f"{workdir.path} holds a run that was not labelled here. Choose a new one.")
     given = run.choose(_CONFIG, (saved.settings if saved else {}) | overrides | own)
     columns: Any = dict.fromkeys(["file_column", "label_column", "group_column"], "")

@@ -54,7 +54,7 @@ class Store:
         self._digests: dict[str, str] = {}
         saved = page_labels.folders_of(workdir.labels_file)
         self._read()
-        self._follow(page_labels.Folders(saved.former if saved else folder, folder))
+        self._follow((saved or page_labels.Folders(folder, folder))._replace(present=folder))
         self.classes = self._with_used(self.classes, self.marks | self.absent)
 
     def _read(self) -> None:
@@ -153,6 +153,7 @@ class Store:
                 "relative": places.relative(str(self._folder), self._workdir.path),
             },
             "classes": classes,
+            "absent": sorted(marks.keys() & self.absent.keys()),
             "skipped": {name: self._digests[name] for name in marks if not marks[name].label},
             "in_grids": [name for name, mark in marks.items() if mark.how == "grid"],
             "groups": self.groups,

@@ -86,7 +86,6 @@ class Insights(NamedTuple):
         patch_responses: From images to the last layer's responses [N, rows, columns, K].
         ridges: Each candidate ridge, with its leave-one-out NLPD and its log evidence.
         generator_ranges: What a generator has learned: by title, a value for each class.
-        has_curves: Whether metrics.jsonl holds learning curves.
         calibrated_by: How it left training images out to calibrate itself, if it did.
     """
 
@@ -94,7 +93,6 @@ class Insights(NamedTuple):
     patch_responses: Callable[[Pixels], Array | None] = lambda images: None
     ridges: Sequence[tuple[float, ...]] = ()
     generator_ranges: Mapping[str, list[float]] = {}
-    has_curves: bool = False
     calibrated_by: str | None = None
 
 
@@ -222,6 +220,10 @@ class Model(abc.ABC):
     def insights(self) -> Insights: ...
 
     # What only some models can do.
+
+    def curves(self, workdir: Workdir) -> dict[str, dict[int, float]] | None:
+        """The learning curves: each figure's values by step."""
+        return None
 
     @property
     def sampler(self) -> Sampler | None:

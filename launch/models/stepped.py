@@ -22,7 +22,7 @@ from launch.models.base import Insights, Job, Model, Network, Sampler
 from launch.runtime.console import UserError, notice
 from launch.training import run as training
 from launch.training.compiled import Compiled, Outputs
-from launch.workdir import checkpoints, record, trees
+from launch.workdir import checkpoints, logbook, record, trees
 from launch.workdir.checkpoints import Arrays, Snapshot
 from launch.workdir.folder import Workdir
 from launch.workdir.migrations import references
@@ -221,7 +221,10 @@ class Stepped(Model):
             return config.patch_responses(params, images / np.float32(255))
 
         layers = config.describe_layers(params)
-        return Insights(layers, responses, generator_ranges=ranges, has_curves=True)
+        return Insights(layers, responses, generator_ranges=ranges)
+
+    def curves(self, workdir: Workdir) -> dict[str, dict[int, float]]:
+        return logbook.figures(workdir.metrics_file)
 
     @property
     def sampler(self) -> Sampler | None:

@@ -1,12 +1,9 @@
 """The report's learning curves, from metrics.jsonl."""
 
-import collections
 import fnmatch
-from pathlib import Path
 from typing import NamedTuple
 
 from launch.report import plots
-from launch.workdir import logbook
 
 _PANELS = {
     "Classifier": ("classifier_loss", "real_loss", "synthetic_loss", "val_nlpd"),
@@ -27,18 +24,8 @@ class Panel(NamedTuple):
     chart: str
 
 
-def logged(path: Path) -> dict[str, dict[int, float]]:
-    """Each figure's values by step."""
-    figures: dict[str, dict[int, float]] = collections.defaultdict(dict)
-    for entry in logbook.read(path):
-        for name, value in entry.items():
-            if value is not None:
-                figures[name][entry["step"]] = value
-    return figures
-
-
-def panels(metrics_file: Path) -> list[Panel]:
-    figures, drawn = logged(metrics_file), []
+def panels(curves: dict[str, dict[int, float]]) -> list[Panel]:
+    figures, drawn = dict(curves), []
     for title, patterns in _PANELS.items():
         names = [name for pattern in patterns for name in fnmatch.filter(figures, pattern)]
         if names:

@@ -134,6 +134,7 @@ def write(predictor: Predictor, data: Dataset, workdir: Workdir, evaluation: Eva
     insights = predictor.model.insights()
     if ranges := _by_class(insights.generator_ranges, names):
         write_json(workdir.ranges_file, ranges)
+    curves = predictor.model.curves(workdir)
     contents = {
         "names": names,
         "many": len(names) > _FEW_CLASSES,
@@ -143,7 +144,7 @@ def write(predictor: Predictor, data: Dataset, workdir: Workdir, evaluation: Eva
         "has_generator": predictor.model.sampler is not None,
         "gallery": _gallery(run),
         "ranges": ranges,
-        "panels": learning.panels(workdir.metrics_file) if insights.has_curves else None,
+        "panels": None if curves is None else learning.panels(curves),
         "colours": plots.COLOURS,
         "layers": gp_layers.describe(insights),
         "ridges": insights.ridges,

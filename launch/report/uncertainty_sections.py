@@ -11,8 +11,9 @@ from bda_jax.metrics.scores import outcomes
 from launch.inference import uncertainty
 from launch.inference.calibration import Examined
 from launch.inference.uncertainty import DEFAULT_COVERAGE
-from launch.report import learning, plots
+from launch.report import plots
 from launch.report.run import Run, cards
+from launch.workdir import logbook
 
 _REJECTED = 0.0, 0.05, 0.1, 0.25, 0.5
 _MAX_ERRORS = 0.01, 0.02, 0.05, 0.1
@@ -88,7 +89,7 @@ def _suspects(run: Run, examined: Examined) -> dict[str, Any]:
 def _overfitting(run: Run, examined: Examined) -> dict[str, Any]:
     """Two signs: held-out NLPD has risen from its best, or the training error is far lower."""
     signs: dict[str, Any] = {}
-    if curve := learning.logged(run.workdir.metrics_file).get("val_nlpd"):
+    if curve := logbook.figures(run.workdir.metrics_file).get("val_nlpd"):
         best, last = min(curve, key=curve.__getitem__), curve[max(curve)]
         if last > max(_NLPD_RATIO * curve[best], curve[best] + _NLPD_RISE):
             signs["rise"] = {"step": best, "best": curve[best], "last": last}

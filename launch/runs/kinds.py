@@ -11,6 +11,7 @@ from launch.inference.trained import Evaluation, Trained
 from launch.models.base import Model
 from launch.models.closed_form import ClosedForm
 from launch.models.stepped import Stepped
+from launch.runtime.console import UserError
 from launch.workdir.folder import Workdir
 
 
@@ -42,6 +43,12 @@ KINDS: dict[type, Kind] = {
 def kind_of(config: RunConfig) -> Kind:
     """Return the row of the config's nearest base class that has one."""
     return next(KINDS[base] for base in type(config).__mro__ if base in KINDS)
+
+
+def require(config: RunConfig, wanted: type[Trained]) -> None:
+    """Refuse a config whose model is not of the `wanted` kind, and name its estimator."""
+    if not issubclass(trained := kind_of(config).trained, wanted):
+        raise UserError(f"That config is for launch.estimator.{trained.estimator_name}.")
 
 
 def load(workdir: Workdir) -> Trained:

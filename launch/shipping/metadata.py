@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from launch.data import decoding, intensities
-from launch.data.arrays import TAGS_SINCE, ImageForm
+from launch.data.arrays import ImageForm
 from launch.inference.trained import Trained
 
 _PREPARATION = (
@@ -26,7 +26,7 @@ def of_images(form: ImageForm) -> dict[str, Any]:
         "image_shape": form.shape,
         "mode": {1: "L", 3: "RGB"}.get(form.shape[2]),
         "draft_side": max(4 * max(form.shape[:2]), 512),
-        "applies_icc_profile": form.decoder >= TAGS_SINCE,
+        "applies_icc_profile": decoding.applies_profiles(form.decoder),
         "pixel_range": form.pixel_range,
         "takes_8_bits": form.pixel_range in intensities.STANDARD_RANGES,
         "preparation": f"{_PREPARATION} {decoding.description(form.decoder)}",

@@ -21,6 +21,16 @@ def read(path: Path) -> list[dict[str, Any]]:
     return entries
 
 
+def figures(path: Path) -> dict[str, dict[int, float]]:
+    """Each logged figure's values by step."""
+    by_name: dict[str, dict[int, float]] = {}
+    for entry in read(path):
+        for name, value in entry.items():
+            if value is not None:
+                by_name.setdefault(name, {})[entry["step"]] = value
+    return by_name
+
+
 def rewind(workdir: Workdir, step: int) -> int:
     """Delete the lines and sample grids after `step`, and return the last step that was logged."""
     path, last, kept = workdir.metrics_file, 0, []

@@ -134,7 +134,7 @@ def parse(path: Path, saved: Any = None) -> Parsed:
                 f"{path.parent} has format version {saved['format_version']}, and this bda-jax "
                 f"reads up to {FORMAT_VERSION}. Upgrade it."
             )
-        first_version = saved.get("first_format_version", saved["format_version"])
+        first_version = former_records.first_version(saved)
         data = {"class_names": saved["class_names"]} | saved["data"]
         description = former_records.described(
             with_tuples(data), saved["format_version"], first_version

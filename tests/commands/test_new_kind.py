@@ -80,7 +80,7 @@ def write(trained, data, workdir, evaluation):
     workdir.report_file.write_text(trained.summary(evaluation.result))
 
 
-def test_every_command_serves_it(tmp_path, monkeypatch, capsys):
+def test_it_trains_refits_predicts_and_exports(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(kinds.KINDS, RidgeConfig, kinds.Kind(ClosedForm, Regressor, __name__))
     monkeypatch.chdir(tmp_path)
     (tmp_path / "ridge.py").write_text(f"from {__name__} import RidgeConfig as get_config")

@@ -151,7 +151,8 @@ def test_a_template_stays_a_class_with_a_stray_a_wrong_label_a_blank_and_an_exac
     images = forms([0] * 10 + [9] + [1] * 7 + [2] * 6)
     images = np.concatenate([images, 0 * images[:1], images[:1]])
     labels = np.array([0] * 11 + [1] * 6 + [2] * 8 + [0])
-    assert pixel_copies(images, labels).tolist() == [*range(25), 0]
+    parts = grouping.of_source([Examples.of(images, labels)], [None], near_copies=True)
+    assert groups_of(parts) == [*range(25), 0]
 
 
 def test_templates_that_the_classes_share_are_no_copies():
@@ -167,13 +168,26 @@ def blanks():
     return images.repeat(2, axis=0)
 
 
-@pytest.mark.parametrize("search", [exact_copies, pixel_copies])
-def test_blank_images_join_nothing(search):
-    faint = scenes(6) // 8
-    images = np.concatenate([blanks(), faint, faint[:1]])
-    assert is_blank(images).tolist() == [True] * 10 + [False] * 7
-    assert search(images).tolist() == [*range(16), 10]
-    assert search(blanks()).tolist() == [*range(10)]
+@pytest.mark.parametrize("near_copies", [False, True])
+def test_a_patients_blank_image_joins_nothing(near_copies):
+    images, patients = np.concatenate([blanks(), scenes(10) // 8]), np.arange(20) % 10
+    assert is_blank(images).tolist() == [True] * 10 + [False] * 10
+    parts = grouping.of_source([Examples.of(images)], [patients.astype(str)], near_copies)
+    assert groups_of(parts) == patients.tolist()
+
+
+def test_sparse_drawings_look_blank_and_still_join_their_copies():
+    random, drawings = np.random.RandomState(0), []
+    for _ in range(12):
+        ImageDraw.Draw(page := Image.new("RGB", (224, 224), "white")).line(
+            random.randint(40, 184, 8).tolist(), fill=0
+        )
+        drawings += [np.asarray(page), np.asarray(page), jpeg(np.asarray(page))]
+    images = np.stack(drawings)
+    assert is_blank(images).all()
+    assert exact_copies(images).tolist()[:6] == [0, 0, 1, 2, 2, 3]
+    parts = [Examples.of(images, np.arange(36) // 3 % 2)]
+    assert groups_of(grouping.of_source(parts, [None], True)) == [*np.arange(36) // 3]
 
 
 def groups_of(parts):

@@ -216,6 +216,14 @@ def test_defective_images_among_the_normal_ones_are_named_and_give_no_patch(defe
     assert (fit.latent(patches_of([1] * 5, seed=1))[1] > threshold).all()
 
 
+def test_a_rare_variant_of_a_good_part_is_kept():
+    random = np.random.RandomState(0)
+    variants = random.randn(2, 4, 4, 16)[(np.arange(30) % 5 == 0).astype(int)]
+    patches = np.float32(variants + 0.15 * random.randn(*variants.shape))
+    patches[1, 2, 2] *= -1
+    assert heads.anomaly_gp(patches, num_patches=480).outliers.tolist() == [1]
+
+
 def test_without_contamination_every_image_is_kept():
     patches = patches_of([1] + [0] * 19)
     assert len(heads.anomaly_gp(patches, num_patches=240, max_contamination=0).outliers) == 0

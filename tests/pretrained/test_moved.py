@@ -134,6 +134,25 @@ def test_labels_follow_the_images_through_a_renumbering(project, tmp_path):
     assert page_of(project).store.marks == marks | {"back.png": MARKS["red 00.png"]}
 
 
+def test_an_unlabelled_image_that_takes_a_name_gets_no_label(project, tmp_path):
+    page_of(project)
+    photos, expected = project / "photos", dict(MARKS)
+    unlabelled = sorted({str(x.relative_to(photos)) for x in photos.rglob("*.png")} - {*MARKS})
+    (photos / "red 00.png").rename(tmp_path / "first.png")
+    (photos / unlabelled[0]).rename(photos / "red 00.png")
+    (photos / "green 01.png").rename(photos / "renumbered.png")
+    (photos / "blue 02.png").rename(tmp_path / "second.png")
+    expected["renumbered.png"] = expected.pop("green 01.png")
+    away = {"first.png": expected.pop("red 00.png"), "second.png": expected.pop("blue 02.png")}
+    assert page_of(project).store.marks == expected
+    (photos / unlabelled[1]).rename(photos / "blue 02.png")
+    assert trained(project) == labels_of(expected)
+    assert page_of(project).store.marks == expected
+    for name in away:
+        (tmp_path / name).rename(photos / name)
+    assert page_of(project).store.marks == expected | away
+
+
 def test_an_edited_image_keeps_its_label_but_another_heap_gets_none(project, tmp_path):
     other = shutil.copytree(project / "photos", tmp_path / "other")
     for file in [*other.rglob("*.png"), project / "photos" / "red 03.png"]:

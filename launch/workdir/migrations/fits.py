@@ -16,6 +16,7 @@ from bda_jax.heads import anomalies, pool, probe, sparse, text, tokens
 from bda_jax.kernels import ImageTokens, RarePatchKernel, TokenKernel
 from bda_jax.kernels.pytree import PyTree
 from launch.configs import Task
+from launch.runtime.console import notice
 from launch.workdir.record import Record
 from launch.workdir.reference import Fitted, HeldOutImages, Reference
 
@@ -129,6 +130,13 @@ def record_for(fit: heads.Fit, run: Record) -> Record:
         return run
     former = dataclasses.replace(config, patch_choice="farthest")
     return run._replace(choice=run.choice._replace(config=former))
+
+
+def must_be_replaced(fit: heads.Fit, run: Record) -> bool:
+    """Return whether the run would not make that fit today from the same data, and say so."""
+    if is_former := record_for(fit, run) != run:
+        notice("Fitting again: an earlier release made the last fit.")
+    return is_former
 
 
 def _without(tree: Any, name: str) -> Any:

@@ -7,6 +7,11 @@ from typing import Any
 from launch.data.examples import Description
 
 
+def first_version(saved: dict[str, Any]) -> int:
+    """Return the format in which a run began. The first workdirs had only their present one."""
+    return int(saved.get("first_format_version", saved["format_version"]))
+
+
 def described(fields: dict[str, Any], version: int, first_version: int) -> Description:
     """Build a description from the fields that a workdir of that format has."""
     fields = dict(fields)
