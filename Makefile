@@ -15,7 +15,7 @@ train: install
 	$(BIN)/python -m launch.train --config=$(CONFIG) $(ARGS)
 
 test: .venv/installed-test
-	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
+	BDA_JAX_TEST_QUICK=$(if $(ARGS),,1) $(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .

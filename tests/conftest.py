@@ -13,10 +13,10 @@ MAX_MEMORY_MAPS = 30_000  # Linux allows 65,530, and one file's tests must fit i
 
 def quick_compilation_flags():
     """Return XLA's flags for tiny programs, which take far longer to compile than to run."""
-    # Do not add --xla_cpu_parallel_codegen_split_count=1: with these, it gives wrong results.
     flags = ["--xla_backend_optimization_level=0", "--xla_llvm_disable_expensive_passes=true"]
-    if importlib.metadata.version("jaxlib").startswith("0.10."):
-        # The older code generator takes a third of the time. Later releases drop it.
+    has_older_generator = importlib.metadata.version("jaxlib").startswith("0.10.")
+    if has_older_generator and os.environ.get("BDA_JAX_TEST_QUICK"):
+        # It takes a third of the time, but miscompiles a few of the slow tests' programs.
         flags.append("--xla_cpu_use_fusion_emitters=false")
     return " ".join(flags)
 

@@ -21,6 +21,8 @@ Groups = Int[np.ndarray, " N"]
 
 _MARGIN = 0.22
 """In similarity, which is about 0 for unrelated images, and 1 or more for equal ones."""
+_NARROW_MARGIN, _SMALL_SHARE, _USUAL = 0.12, 0.5, 0.4
+"""That margin groups up to a quarter of distinct digits or shapes, and most repeated ones."""
 _SMALLEST_SIDE = 10
 _NOISE_LEVELS, _MARK_FRACTION, _BLANK_DEVIATION = 20, 0.01, 2
 _MOST_STRAYS = 2
@@ -111,6 +113,9 @@ def token_copies(tokens: Any, labels: Int[ArrayLike, " N"] | None = None) -> Gro
     layout, as they are or mirrored. It is scaled down for a digit or a plain shape, which has too
     little layout of its own to be told from its class.
 
+    Any set has a few look-alikes. But if a narrower margin puts two fifths of the single images in
+    groups that are small beside their class, the set is made of repeats, and that margin serves.
+
     Args:
         labels: Each image's class, or -1 for none.
     """
@@ -135,10 +140,18 @@ def token_copies(tokens: Any, labels: Int[ArrayLike, " N"] | None = None) -> Gro
 
     links = linkage.spanning_links(even, distances)
     pairs = (chunk.T for chunk in _chunks(links, _CHUNK_IMAGES))
-    cosines = [np.vecdot(even[a], even[b]) + abs(np.vecdot(odd[a], odd[b])) for a, b in pairs]
+    cosines = np.concatenate(
+        [np.vecdot(even[a], even[b]) + abs(np.vecdot(odd[a], odd[b])) for a, b in pairs]
+    )
     detail = np.sqrt((energy * richness[distinct])[links].prod(axis=1))
-    similarities = np.concatenate(cosines) * np.minimum(detail / _FULL_DETAIL, 1)
-    return _grouped(exact, distinct, links, similarities, _MARGIN, labels)
+    similarities = cosines * np.minimum(detail / _FULL_DETAIL, 1)
+    clear = _grouped(exact, distinct, links, similarities, _MARGIN, labels)
+    if labels is None:
+        return clear
+    likely = _grouped(exact, distinct, links, cosines, _NARROW_MARGIN, labels, _SMALL_SHARE)
+    is_single, is_likely_copy = np.bincount(clear)[clear] == 1, np.bincount(likely)[likely] > 1
+    are_repeats_usual = np.sum(is_single & is_likely_copy) > _USUAL * is_single.sum()
+    return joined(clear, likely) if are_repeats_usual else clear
 
 
 def _grouped(
@@ -148,14 +161,19 @@ def _grouped(
     similarities: Float[np.ndarray, " P"],
     margin: float,
     labels: Int[ArrayLike, " N"] | None,
+    largest_share: float = 1,
 ) -> Groups:
-    """Join the `exact` groups by the rule, given links among their `distinct` images."""
+    """Join the `exact` groups by the rule, given links among their `distinct` images.
+
+    A group holds less than `largest_share` of a class.
+    """
     known = np.full(len(exact), -1) if labels is None else np.asarray(labels)
     if known.shape != exact.shape:
         raise ValueError(f"expected a label for each of {len(exact)} images, given {known.shape}")
     shares = _class_shares(known[distinct], _likest(links, similarities, margin, len(distinct)))
     near = np.arange(len(exact))
-    near[distinct] = distinct[linkage.isolated_clusters(links, similarities, margin, shares)]
+    masses = shares / largest_share
+    near[distinct] = distinct[linkage.isolated_clusters(links, similarities, margin, masses)]
     return joined(exact, near)
 
 

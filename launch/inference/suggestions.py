@@ -83,9 +83,15 @@ def chosen(
     count: int,
     labelled: Float[np.ndarray, "L D"] | None = None,
 ) -> Int[np.ndarray, " M"]:
-    """Up to `count` rows, best first: one of a group, and none of a group with one that is done."""
+    """Up to `count` rows, best first: one of a group, and none of a group with one that is done.
+
+    Once every group has such a one, any other row may follow. Without labels, the forms of one
+    template are a group, and each still needs a label.
+    """
     rows = np.sort(np.unique(groups, return_index=True)[1])
     rows = rows[~np.isin(groups[rows], groups[is_done])]
+    if len(rows) == 0:
+        rows = np.flatnonzero(~is_done)
     if len(rows) == 0:
         return rows
     labelled = features[is_done] if labelled is None else np.vstack([features[is_done], labelled])
@@ -95,7 +101,7 @@ def chosen(
 
 def checked(rows: Int[np.ndarray, " M"], count: int) -> Int[np.ndarray, " M"]:
     if len(rows) == 0:
-        raise UserError("Every image has a label already, or is a near copy of one that has.")
+        raise UserError("Every image has a label already.")
     if len(rows) < count:
         notice(
             f"Warning: without labelled images and near copies there are {len(rows):,}, fewer than "

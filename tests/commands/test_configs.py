@@ -246,6 +246,7 @@ def test_the_papers_set_ups():
     assert settings("mnist_tick", sizes, depth=3) == [(384,), 32, 300_000, (5,), (1,)]
 
 
+@pytest.mark.slow
 def test_the_literal_recipe_lowers_for_a_tpu_in_bfloat16():
     algorithm = configs.named("cifar100_gmcem_paper", generator="paper").make_algorithm(TASK)
     key, batch = jax.random.key(0), tiny.batch(2, TASK.image_shape)
@@ -256,6 +257,7 @@ def test_the_literal_recipe_lowers_for_a_tpu_in_bfloat16():
     assert all(line.endswith("xbf16>") for line in convolutions)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("statistics", "most"), [("device", 10), ("global", 100)])
 def test_the_papers_step_crosses_devices_in_few_collectives(statistics, most):
     task = dataclasses.replace(TASK, axis_name="devices")
@@ -339,6 +341,7 @@ def test_the_default_workdir_follows_the_settings_but_not_the_intervals():
     assert path().match("runs/small_gmcem-????????")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("depth", [1, 2])
 def test_a_dispatch_of_gp_steps_lowers_for_accelerators(depth, stripes):
     config = configs.named(

@@ -55,6 +55,7 @@ def test_a_full_disk_leaves_a_replaced_file_as_it_was(tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
+@pytest.mark.slow
 def test_an_extension_removes_the_old_final_files_and_a_killed_one_its_traces(
     stripes, finished, copy, monkeypatch, capsys
 ):

@@ -16,6 +16,7 @@ from tests.commands import running
 SETTINGS = {"num_inducing": 4, "grid_size": 2, "batch_size": 20, "ridge": 0.1, "num_ridges": 2}
 
 
+@pytest.mark.slow
 def test_a_stopped_fit_resumes_on_other_devices_to_the_same_result(
     stripes, tmp_path, request, capsys
 ):

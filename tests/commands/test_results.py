@@ -27,7 +27,7 @@ from launch.workdir.folder import Workdir
 from launch.workdir.record import Record
 
 AWKWARD = ["<script>alert(1)</script>", '"><img src=x>', r"$\frac{$", "猫 é", "{{ 7 * 7 }}"]
-STATE = TrainState(np.int32(7), Learner({}, {}, None), Learner({"turn": 1.5}, {}, None))
+STATE = TrainState(np.int32(7), Learner({}, {}, None), Learner({"turn": np.float32(1.5)}, {}, None))
 
 
 def made_up_run(folder, names, channels=1, **settings):

@@ -127,6 +127,7 @@ def test_the_workdir_alone_resumes_and_extends(stripes, finished, copy, tmp_path
         train.main([f"--workdir={copy}", "--config.seed=1"])
 
 
+@pytest.mark.slow
 def test_the_workdir_alone_resumes_a_users_config_from_its_copy(stripes, tmp_path):
     original = Path(shutil.copy(running.TINY, tmp_path / "mine.py"))
     running.train(original, stripes, tmp_path / "run")
@@ -142,6 +143,7 @@ def test_a_folder_without_a_run_is_not_resumed(tmp_path):
         train.main([f"--workdir={tmp_path}"])
 
 
+@pytest.mark.slow
 def test_the_fast_gmcem_resumes_bit_for_bit_and_exports(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     arrays = {

@@ -21,6 +21,7 @@ from launch.workdir import checkpoints
 from launch.workdir.record import Record
 from tests import tiny
 from tests.commands import running
+from tests.marks import slow
 
 RESULT_KEYS = {
     "error_interval",
@@ -189,7 +190,7 @@ def test_samples_do_not_overwrite_the_runs_data(gmcem_run, stripes):
         ("small_acgan", {}, CALIBRATION_KEYS),
         ("small_cnn", {"dropout_samples": 3, "width": 8}, {"train_objective"}),
         ("small_convgp", TINY_GP, {"neg_elbo"}),
-        ("small_gmcem_tick", TINY_GP, {"neg_elbo"}),
+        slow("small_gmcem_tick", TINY_GP, {"neg_elbo"}),
     ],
 )
 def test_other_methods_learn_through_the_same_loop(
@@ -247,6 +248,7 @@ def test_a_users_config_trains_and_opens_without_its_file(stripes, tmp_path, cap
     assert evaluated(capsys, tmp_path / "run") == result
 
 
+@pytest.mark.slow
 def test_a_users_patch_kernel_trains_from_a_config_file(stripes, tmp_path):
     file = running.ROOT / "examples" / "own_kernel.py"
     intervals = {"eval_every": 40, "checkpoint_every": 40}
@@ -256,6 +258,7 @@ def test_a_users_patch_kernel_trains_from_a_config_file(stripes, tmp_path):
     assert 0.01 < abs(layer.kernel.base.log_alpha - np.log(3)) < 1
 
 
+@pytest.mark.slow
 def test_the_default_config_learns_the_shipped_sample(tmp_path):
     """Chance is 90% error. The whole run, ten times as long, reaches about 11%."""
     settings = {"steps": 150, "log_every": 150, "eval_every": 150, "checkpoint_every": 150}
@@ -295,6 +298,7 @@ def test_the_step_compiles_once_donates_its_state_and_needs_no_host(
         tiny.assert_close(final, finals[0], 1e-4)
 
 
+@pytest.mark.slow
 def test_several_steps_in_a_dispatch_keep_the_intervals(stripes, tmp_path, monkeypatch):
     settings = {"steps": 8, "log_every": 4, "eval_every": 8, "checkpoint_every": 8}
     running.train("small_plain", stripes, tmp_path / "single", **settings)

@@ -9,6 +9,7 @@ import pytest
 
 from launch import audit, predict, predictor, suggest
 from launch.estimator import ImageClassifier
+from launch.inference import suggestions
 from launch.inference.predictor import Predictor
 from launch.runtime.console import UserError
 from launch.workdir.reference import Reference
@@ -72,6 +73,13 @@ def test_predict_flags_noise_and_covers_the_labels_without_the_data(workdir, tmp
     found = predictor.load(workdir).uncertainty(images[::7, ..., None], 0.8)
     np.testing.assert_allclose(found.novelty, [float(r["novelty"]) for r in rows[::7]], rtol=1e-4)
     assert [set(np.array(NAMES)[inside]) for inside in found.label_set] == [*map(set, sets[::7])]
+
+
+def test_suggestions_go_on_when_every_group_has_a_label():
+    features, groups = np.random.RandomState(0).randn(6, 4), np.arange(6) // 3
+    assert suggestions.chosen(None, features, groups, np.arange(6) == 0, 5).tolist() == [3]
+    rows = suggestions.chosen(None, features, groups, np.arange(6) % 3 == 0, 5)
+    assert sorted(rows) == [1, 2, 4, 5]
 
 
 def test_suggestions_leave_out_labelled_images_and_repeats(workdir, tmp_path, capsys):

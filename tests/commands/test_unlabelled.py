@@ -44,6 +44,7 @@ def test_a_pool_that_cannot_be_used_is_refused(stripes, tmp_path):
         configs.named("small_plain", unlabelled_fraction=1.0).check_pool(10)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_its_own_pool_only_and_opens_without_it(stripes, tmp_path):
     pool, moved, parts, whole = (tmp_path / x for x in ("a.npy", "b.npy", "parts", "whole"))
     np.save(pool, tiny.stripes(30, seed=2)[0])

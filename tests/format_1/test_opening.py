@@ -12,9 +12,10 @@ from launch.runs import run
 from launch.workdir.folder import Workdir
 from tests.commands.running import assert_exports
 from tests.format_1 import write
+from tests.marks import slow
 
 
-@pytest.mark.parametrize("name", ["network", "warps", "gp"])
+@pytest.mark.parametrize("name", ["network", slow("warps"), slow("gp")])
 def test_a_saved_run_predicts_as_it_did_and_trains_on(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(write.SAVED, tmp_path / "saved"))
     workdir = Workdir(name, trust_code=True)

@@ -13,6 +13,7 @@ from launch.runs import run
 from launch.workdir.folder import Workdir
 from tests.commands.running import assert_exports
 from tests.format_2 import write
+from tests.marks import slow
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +54,7 @@ def test_it_exports_for_any_batch_size(name):
     assert_exports(name)
 
 
-@pytest.mark.parametrize("name", ["deep_grid", "exact", "sparse", "linear"])
+@pytest.mark.parametrize("name", [slow("deep_grid"), "exact", "sparse", "linear"])
 def test_a_closed_form_run_keeps_its_scores_and_is_refitted_in_place(name, capsys):
     write.write_backbone()
     before = json.loads(Workdir(name).result_file.read_text())

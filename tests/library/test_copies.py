@@ -318,6 +318,15 @@ def test_tokens_do_not_take_a_plain_class_for_an_object():
         assert token_copies(repeated(3 * classes, 3)).tolist() == list(range(18))
 
 
+def test_plain_objects_are_joined_only_where_repeats_are_usual():
+    random = np.random.default_rng(0)
+    outlines = random.integers(0, 2, (60, 1, 17, 1)) * random.normal(size=(60, 4, 1, 96))
+    tokens, labels = repeated(3 * outlines, 3), np.arange(180) // 60
+    assert token_copies(tokens, labels).tolist() == [*np.arange(180) // 3]
+    few = [0, 1, *range(3, 180, 3)]
+    assert token_copies(tokens[few], labels[few]).tolist() == [*range(61)]
+
+
 def test_tokens_do_not_take_a_tight_class_for_an_object():
     tokens = repeated(2 * np.random.default_rng(0).normal(size=(3, 4, 17, 96)), 20)
     assert token_copies(tokens, np.arange(3).repeat(20)).tolist() == list(range(60))

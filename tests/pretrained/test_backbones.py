@@ -56,6 +56,7 @@ def test_images_and_class_names_are_embedded_as_pytorch_did(case, tiny_siglip):
     np.testing.assert_allclose(directions, expected[f"{case} directions"], atol=1e-4, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_text_prior_goes_through_a_fit_and_its_workdir(tiny_siglip, settings, tmp_path):
     both = settings | {"text_prior": True, "text_backbone": str(tiny_siglip)}
     names = np.array(["lion", "sea lion", "a"])[LABELS]

@@ -138,6 +138,7 @@ def test_the_probe_cross_validates(settings):
     assert cross_val_score(model, IMAGES, NAMES[LABELS], cv=2).tolist() == [1, 1]
 
 
+@pytest.mark.slow
 def test_fine_tuning_moves_the_backbone(photos, settings, tmp_path):
     train("pretrained_gmcem_warp", photos, tmp_path, **settings, steps=3, use_all_labels=True)
     tuned = ImageClassifier.load(tmp_path)._predictor.model.state.classifier.params["backbone"]

@@ -81,6 +81,7 @@ def test_each_kind_of_model_matches_the_predictor(name, saved):
     assert_matches(name, saved)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", cases.RANDOM)
 def test_each_family_of_backbone_gives_its_tokens(case):
     module, weights = nets.load_pretrained(cases.RANDOM[case], cases.random_arrays(case))

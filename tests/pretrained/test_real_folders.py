@@ -52,7 +52,8 @@ def test_three_shots_of_each_object_claim_the_error_on_new_ones(settings, tmp_pa
 def test_a_burst_is_one_group_and_is_shown(near_copies, num_groups, settings, tmp_path):
     frames, labels = exposed(objects(12).repeat(15, axis=0), 0), np.arange(12).repeat(15) % 2
     data = table(tmp_path, frames, label=labels)
-    train("pretrained_linear", data, tmp_path / "run", **settings, near_copies=near_copies)
+    settings = settings | {"resolution": 56, "near_copies": near_copies}
+    train("pretrained_linear", data, tmp_path / "run", **settings)
     with (tmp_path / "run" / "examples.csv").open(encoding="utf-8-sig") as file:
         assert len({row["group"] for row in csv.DictReader(file)}) == num_groups
     report = (tmp_path / "run" / "report.html").read_text()
@@ -61,15 +62,15 @@ def test_a_burst_is_one_group_and_is_shown(near_copies, num_groups, settings, tm
 
 @pytest.mark.parametrize("heading", ["patient_id", "donor"])
 def test_no_patient_is_on_both_sides(heading, settings, tmp_path):
-    patient = np.arange(20).repeat(4)
-    tints = np.random.RandomState(1).randint(150, size=(20, 1, 1, 3))
-    images = np.uint8(objects(80) // 4 + tints[patient])
+    patient = np.arange(40).repeat(3)
+    tints = np.random.RandomState(1).randint(150, size=(40, 1, 1, 3))
+    images = np.uint8(objects(120) // 4 + tints[patient])
     data = table(tmp_path, images, label=patient % 2, **{heading: patient})
     named = {"group_column": "donor"} if heading == "donor" else {}
     assert train("pretrained_tick", data, tmp_path / "run", **settings, **named)["error"] > 0.3
     parts = splits.load(configs.named("small_plain", data=str(data), **named))[:3]
     found = [{patient[int(name.split(".")[0])] for name in part.ids} for part in parts]
-    assert all(found) and sum(map(len, found)) == 20
+    assert all(found) and sum(map(len, found)) == 40
 
 
 def test_exact_copies_stay_in_one_split_and_their_conflicts_are_named(tmp_path, capsys):
