@@ -173,6 +173,8 @@ class Workdir:
         return text
 
     def write_manifest(self, content: bytes) -> None:
+        if self.manifest_file.is_file() and self.manifest_file.read_bytes() == content:
+            return  # A resumed run's list is the same, and may be large.
         with replacing(self.manifest_file) as file:
             file.write(content)
 
