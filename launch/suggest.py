@@ -44,9 +44,10 @@ def _without_model(source: str, chosen: Choice, count: int, uses_labels: bool) -
     vectors = np.concatenate([each.vectors for each in pools])
     # A labelled image is also among the source's own, where its vector finds it.
     near = np.append(pools[0].groups, np.arange(len(images), len(names)))
-    groups = copies.joined(near, np.array([hash(vector.tobytes()) for vector in vectors]))
+    hashes = np.array([hash(vector.tobytes()) for vector in vectors])
+    groups = copies.joined(near, hashes)
     known, numbers = np.unique(names, return_inverse=True)
-    is_done = numbers > 0
+    is_done = np.isin(hashes, hashes[numbers > 0])
     is_done[[*faults]] = True
     features, log_probs = suggestions.standardised(vectors, pools[0].embedding_size), None
     if given:

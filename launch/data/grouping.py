@@ -45,17 +45,16 @@ def _column(parts: Sequence[Examples], name: str) -> np.ndarray:
 def _found_by(search: Search, parts: Sequence[Examples]) -> Int[np.ndarray, " N"]:
     """Return the groups of copies that `search` finds, but for those that blank images make.
 
-    Any two patients may each have a blank slice, so one that lies in a group with other images
+    Any two patients may each have a blank slice, so one whose group has images that are not blank
     joins nothing. Sparse drawings look blank too, and with no such group they join their copies.
     """
-    labels, groups, digests = (_column(parts, name) for name in ("labels", "groups", "digests"))
+    labels, groups = _column(parts, "labels"), _column(parts, "groups")
     is_blank = np.concatenate([copies.is_blank(part.images) for part in parts])
     classes = np.unique(labels, return_inverse=True)[1]
     is_blank_class = np.bincount(classes, is_blank) > np.bincount(classes) / 2
     # A class is whole without its few blank images.
     found = search(np.where(is_blank & ~is_blank_class[classes], -1, labels))
-    pictures = np.unique([groups, np.unique(digests, return_inverse=True)[1]], axis=1)
-    is_among_others = np.bincount(pictures[0])[groups] > 1
+    is_among_others = np.isin(groups, groups[~is_blank])
     return np.where(is_blank & is_among_others, len(found) + np.arange(len(found)), found)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from launch import configs
 from launch.configs.choice import Choice
 from launch.data import arrays, decoding, files, labels, page_labels, sources, splits
 from launch.data.arrays import Columns, Pictures, Source
@@ -40,6 +41,16 @@ def _marks_of(source: Source, folder: Path, known: set[str]) -> dict[str, Mark]:
     return marks
 
 
+def _could_be_labelled(saved: record.Parsed, workdir: Workdir, table: str) -> bool:
+    """Whether a saved run is the one that the page would make of its `table`."""
+    if (
+        saved.settings["data"] != table
+        or saved.settings.keys() - vars(configs.named(_CONFIG)).keys()
+    ):
+        return False
+    return not record.differences(saved, workdir.code_file, run.choose(_CONFIG, saved.settings))
+
+
 def opened(
     source: str,
     workdir: Workdir,
@@ -52,7 +63,7 @@ def opened(
     source, is_new = sources.canonical(source), not workdir.labelling_file.exists()
     saved = record.parse(workdir.config_file) if workdir.config_file.exists() else None
     own = {"data": str(workdir.labels_file.resolve()), "unlabelled": source}
-    if saved and is_new and saved.settings["data"] != own["data"]:
+    if saved and is_new and not _could_be_labelled(saved, workdir, own["data"]):
         raise UserError(f"{workdir.path} holds a run that was not labelled here. Choose a new one.")
     given = run.choose(_CONFIG, (saved.settings if saved else {}) | overrides | own)
     columns: Any = dict.fromkeys(["file_column", "label_column", "group_column"], "")

@@ -234,24 +234,25 @@ class Saver:
 
 
 @_without_orbax_logs()
-def read(path: Path, with_optimizers: bool = True) -> Arrays:
-    """Read and verify the arrays in a step's folder."""
+def _restored(folder: Path, with_optimizers: bool) -> tuple[Arrays, set[str]]:
+    """Return the arrays that Orbax keeps in a folder, and the names of all that are there."""
     ocp, (handler, alone) = _orbax(), _handler_and_processes()
-    has_checksums = (path / _ITEM).is_dir()
     with (
-        _plain_path(path / _ITEM if has_checksums else path) as item,
+        _plain_path(folder) as item,
         ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer,
     ):
-        stored = checkpointer.metadata(item).item_metadata.tree.keys()
+        stored = set(checkpointer.metadata(item).item_metadata.tree)
         present = {name for name in stored if with_optimizers or not _OF_OPTIMIZER.match(name)}
         as_numpy = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in present}
         wanted = ocp.args.PyTreeRestore(dict.fromkeys(present, 0), as_numpy, partial_restore=True)
-        arrays = checkpointer.restore(item, args=wanted)
-    if not has_checksums:
-        unchecked.require_no_zeroed_block(path)
-        if fault := _not_finite(arrays):  # No such value was ever saved.
-            raise ValueError(fault)
-        return arrays
+        return checkpointer.restore(item, args=wanted), stored
+
+
+def read(path: Path, with_optimizers: bool = True) -> Arrays:
+    """Read and verify the arrays in a step's folder."""
+    if former := unchecked.read(path, lambda x: _restored(x, with_optimizers)[0], _not_finite):
+        return former
+    arrays, stored = _restored(path / _ITEM, with_optimizers)
     checksums = json.loads(arrays.pop(_CHECKSUMS).tobytes())
     faulty = checksums.keys() ^ (stored - {_CHECKSUMS})
     faulty |= {name for name, array in arrays.items() if _checksum(array) != checksums.get(name)}

@@ -102,6 +102,15 @@ def test_suggestions_need_no_model_and_start_from_any_labels(photos, tmp_path, s
         suggested(photos, output, settings, 3, f"--workdir={tmp_path}")
 
 
+def test_a_folder_whose_images_all_have_labels_gets_no_suggestion(photos, tmp_path, settings):
+    for colour in "red", "green":
+        (tmp_path / "all" / colour).mkdir(parents=True)
+        for file in photos.glob(f"{colour} 0*.png"):
+            shutil.copy(file, tmp_path / "all" / colour)
+    with pytest.raises(UserError, match="Every image has a label already"):
+        suggested(tmp_path / "all", tmp_path / "next.csv", settings, 3)
+
+
 def test_names_guess_before_any_label_and_wrong_ones_give_way():
     truth = np.arange(60) % 3
     noise = np.random.RandomState(0).normal(0, 0.1, (60, 6))

@@ -12,6 +12,8 @@ from launch import audit, predictor, train
 from launch.data import sources
 from launch.data.arrays import Columns
 from launch.label_page.store import Mark
+from launch.runtime.console import UserError
+from tests.commands import running
 from tests.format_2.write import write_backbone
 from tests.format_3 import write_more
 from tests.format_3.write_more import BACKBONE, COLOURS
@@ -151,6 +153,16 @@ def test_an_unlabelled_image_that_takes_a_name_gets_no_label(project, tmp_path):
     for name in away:
         (tmp_path / name).rename(photos / name)
     assert page_of(project).store.marks == expected | away
+
+
+def test_another_configs_run_on_a_table_in_its_workdir_is_left_alone(project, home):
+    (workdir := project / "own").mkdir()
+    rows = [f"../photos/{name},{label}\n" for name, label in labels_of(MARKS).items()]
+    (workdir / "labels.csv").write_text("".join(["file,label\n", *rows]))
+    running.train("pretrained_linear", workdir / "labels.csv", workdir, **settings_of(home))
+    with pytest.raises(UserError, match="not labelled here"):
+        Page(project / "photos", workdir, {})
+    assert (workdir / "model.npz").exists()
 
 
 def test_an_edited_image_keeps_its_label_but_another_heap_gets_none(project, tmp_path):
