@@ -43,10 +43,8 @@ def _marks_of(source: Source, folder: Path, known: set[str]) -> dict[str, Mark]:
 
 def _could_be_labelled(saved: record.Parsed, workdir: Workdir, table: str) -> bool:
     """Whether a saved run is the one that the page would make of its `table`."""
-    if (
-        saved.settings["data"] != table
-        or saved.settings.keys() - vars(configs.named(_CONFIG)).keys()
-    ):
+    unknown = saved.settings.keys() - vars(configs.named(_CONFIG)).keys()
+    if unknown or saved.settings["data"] != table:
         return False
     return not record.differences(saved, workdir.code_file, run.choose(_CONFIG, saved.settings))
 
