@@ -31,6 +31,7 @@ _PATIENCE, _RARE = 6000, 0.005
 _FULL_DETAIL = 0.5
 """A layout's energy times its richness. Photographs have about 0.8, and digits about 0.2."""
 _CHUNK_IMAGES, _CHUNK_VALUES = 64, 2**20
+_MOST_THUMBNAILS = 4096
 
 
 def joined(*groupings: Int[ArrayLike, " N"]) -> Groups:
@@ -80,10 +81,13 @@ def pixel_copies(images: Pixels, labels: Int[ArrayLike, " N"] | None = None) -> 
     if len(distinct) < 3 or side < _SMALLEST_SIDE:
         return joined(exact)
 
-    def thumbnails(rows: Int[np.ndarray, " B"]) -> Float[np.ndarray, "B S S"]:
+    def reduced(rows: Int[np.ndarray, " B"]) -> Float[np.ndarray, "B S S"]:
         chunks = _image_chunks(images, distinct[rows])
         return np.concatenate([alignment.thumbnails(images[chunk]) for chunk in chunks])
 
+    # Each thumbnail is needed about three times, but a large set's would not fit in memory.
+    is_small = len(distinct) <= _MOST_THUMBNAILS
+    thumbnails = reduced(np.arange(len(distinct))).__getitem__ if is_small else reduced
     every = _chunks(np.arange(len(distinct)), _CHUNK_IMAGES)
     outlines = alignment.Outlines(
         np.concatenate([alignment.spectra(thumbnails(rows)) for rows in every]), side
