@@ -11,6 +11,7 @@ from bda_jax.interfaces import (
     Classifier,
     Generator,
     Learner,
+    Partners,
     TrainState,
 )
 
@@ -21,5 +22,6 @@ __all__ = [
     "Classifier",
     "Generator",
     "Learner",
+    "Partners",
     "TrainState",
 ]

@@ -27,17 +27,38 @@ Moments: TypeAlias = tuple[Float[Array, "B K"], Float[Array, "B K"]]
 """A mean and a variance."""
 
 
+class Partners(NamedTuple):
+    """Two more training images for each row of a batch, which a generator may take parts from.
+
+    They come from the whole training set, since a batch seldom holds two images of a class.
+
+    Attributes:
+        same_class: An image of the row's class, or the row's own image if it has no label.
+        other: Any labelled image, whose label is in `other_labels`.
+    """
+
+    same_class: Images
+    other: Images
+    other_labels: Labels
+
+
 class Batch(NamedTuple):
     """Real images. `ids` are their rows in the data set.
 
     A label is a class in 0..K-1, or -1 for an unlabelled image. `mask` is false for padding, which
     must still have finite pixels and such a label.
+
+    Attributes:
+        partners: For a generator that recombines images.
+        synthetic: An outside generator's sample for each row, for `with_outside_samples`.
     """
 
     images: Images
     labels: Labels
     mask: Mask
     ids: Int[Array, " B"]
+    partners: Partners | None = None
+    synthetic: "Batch | None" = None
 
     @staticmethod
     def of(
@@ -121,8 +142,12 @@ class Generator(NamedTuple):
             held fixed. GMCEM then trains the generator by the score function, so its images need
             no gradient and its choices may be discrete.
         loss: `(params, state, keys, real_batch) -> [B]`, for a generator that learns from the real
-            images alone, such as by their likelihood. GMCEM then needs no authenticator.
+            images alone, such as by their likelihood. It is given the whole batch. GMCEM then needs
+            no authenticator, and never differentiates `apply`.
         needs_images: Whether `apply` reads the real images.
+        needs_partners: Whether it reads their `partners`.
+        is_frozen: Whether GMCEM leaves `params` as they are. They then have no optimiser's state,
+            and are never reduced over devices.
     """
 
     init: Callable[[PRNGKeyArray, Batch], tuple[Params, ModelState]]
@@ -131,6 +156,8 @@ class Generator(NamedTuple):
     log_prob: Callable[[Params, ModelState, Keys, Labels, Batch], Float[Array, " B"]] | None = None
     loss: Callable[[Params, ModelState, Keys, Batch], Float[Array, " B"]] | None = None
     needs_images: bool = True
+    needs_partners: bool = False
+    is_frozen: bool = False
 
 
 class Authenticator(NamedTuple):
@@ -181,6 +208,7 @@ class Algorithm(NamedTuple):
         sample_needs_images: The generator's `needs_images`.
         latent: `(key, state, images) -> mean[B, K], variance[B, K]`, of a GP's logits.
         features: `(key, state, images) -> [B, D]`, in which like images are near each other.
+        needs_partners: Whether the batches of `step` and `sample` must have `partners`.
     """
 
     init: Callable[[PRNGKeyArray, Batch], TrainState]
@@ -191,3 +219,4 @@ class Algorithm(NamedTuple):
     sample_needs_images: bool = True
     latent: Callable[[PRNGKeyArray, TrainState, Images], Moments] | None = None
     features: Callable[[PRNGKeyArray, TrainState, Images], Float[Array, "B D"]] | None = None
+    needs_partners: bool = False

@@ -168,9 +168,15 @@ class Benchmarks:
         self._compare("GMCEM step", sides)
 
     def fast_gmcem(self) -> None:
-        sides = {"`cifar100_gmcem`": _ours("step", name="cifar100_gmcem", data=self._colour)}
+        settings = {"name": "cifar100_gmcem", "data": self._colour}
+        sides = {
+            "`cifar100_gmcem`, once its samples count": _ours("step", ramp_delay=0.0, **settings),
+            "Before then": _ours("step", **settings),
+        }
         for title, compiled in ("Eager PyTorch", False), ("`torch.compile`", True):
-            sides[title] = self._peer("torch", "fast_gmcem", data=self._colour, compiled=compiled)
+            for precision, bfloat16 in ("float32", False), ("bfloat16 where it can", True):
+                options = {"data": self._colour, "compiled": compiled, "bfloat16": bfloat16}
+                sides[f"{title}, {precision}"] = self._peer("torch", "fast_gmcem", **options)
         self._compare("The fast network's GMCEM step", sides)
 
     def plain(self) -> None:

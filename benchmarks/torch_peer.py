@@ -77,8 +77,8 @@ def _placed(network: nn.Module) -> nn.Module:
     return network.to(DEVICE, memory_format=torch.channels_last)
 
 
-def _mixed() -> torch.autocast:
-    return torch.autocast(DEVICE, torch.bfloat16, enabled=HAS_BFLOAT16)
+def _mixed(bfloat16: bool = True) -> torch.autocast:
+    return torch.autocast(DEVICE, torch.bfloat16, enabled=bfloat16 and HAS_BFLOAT16)
 
 
 def _batch(data: str, size: int) -> tuple[Tensor, Tensor]:
@@ -232,8 +232,17 @@ def _muon_step(banks: list[Tensor], momenta: list[Tensor]) -> None:
         bank.mul_(len(bank) ** 0.5 / bank.norm()).sub_(0.08 * x.view(bank.shape))
 
 
-def fast_gmcem(data: str, compiled: bool) -> Work:
-    """`cifar100_gmcem`. It is spared our crops and flips, and our masks on the batch statistics."""
+def _cropped_and_flipped(images: Tensor, padding: int = 3) -> Tensor:
+    count, _, side, _ = images.shape
+    shifts = torch.randint(-padding, padding + 1, (2, count, 1), device=DEVICE)
+    rows, columns = (torch.arange(side, device=DEVICE) + shifts).clamp(0, side - 1)
+    columns = torch.where(torch.rand(count, 1, device=DEVICE) < 0.5, columns.flip(1), columns)
+    each = torch.arange(count, device=DEVICE)[:, None, None]
+    return images.permute(0, 2, 3, 1)[each, rows[:, :, None], columns[:, None]].permute(0, 3, 1, 2)
+
+
+def fast_gmcem(data: str, compiled: bool, bfloat16: bool) -> Work:
+    """`cifar100_gmcem` once its samples count. It is spared our masks on the batch statistics."""
     (images, labels), count = _batch(data, 200), 50
     networks = [_placed(kind()) for kind in (FastCNN, FastGenerator, SmallAuthenticator)]
     banks = [*networks[0].convolutions.parameters()]
@@ -246,25 +255,27 @@ def fast_gmcem(data: str, compiled: bool) -> Work:
 
     def step() -> None:
         sample_labels = torch.randint(CLASSES, (count,), device=DEVICE)
-        with _mixed():
+        with _mixed(bfloat16):
             samples = generator(sample_labels)
-            both, targets = (
-                torch.cat([images, samples.detach()]),
-                torch.cat([labels, sample_labels]),
-            )
+            both = torch.cat([_cropped_and_flipped(images), samples.detach()])
+            targets = torch.cat([labels, sample_labels])
             class_loss = functional.cross_entropy(classifier(both), targets, label_smoothing=0.2)
-            real, synthetic = authenticator(both, targets).split(len(images))
+            judged = (
+                torch.cat([images[::4], samples.detach()]),
+                torch.cat([labels[::4], sample_labels]),
+            )
+            real, synthetic = authenticator(*judged).split(count)
             loss = functional.softplus(-real).mean() + functional.softplus(synthetic).mean()
         _descend(of_authenticator, loss)
         of_classifier.zero_grad()
         class_loss.backward()
         of_classifier.step()
         _muon_step(banks, momenta)
-        with _mixed():
+        with _mixed(bfloat16):
             for network in networks[::2]:
                 network.requires_grad_(False)
             loss = functional.cross_entropy(classifier(samples), sample_labels)
-            loss = loss + 3 * functional.softplus(-authenticator(samples, sample_labels)).mean()
+            loss = loss + 6 * functional.softplus(-authenticator(samples, sample_labels)).mean()
         _descend(of_generator, loss)
         for network in networks[::2]:
             network.requires_grad_(True)

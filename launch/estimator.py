@@ -196,7 +196,7 @@ class ImageClassifier(ClassifierMixin, _Estimator):
         predictor, given = self._fitted, _parted(X, y, groups)
         remedy = " An audit needs the images and labels of `fit`, in the same order."
         data = predictor.own_data(remedy, given=Given(given.source, given.pool))
-        found = audit.audit(predictor.model, data, folds, lambda: data.pool)
+        found = audit.audit(predictor.model, data, folds, lambda: data)
         of_name = dict(zip(predictor.class_names, self.classes_, strict=True))
 
         def as_parted(names: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ again to its changed data. With --config, --help lists that config's fields.
 
 import dataclasses
 import json
+import sys
 from collections.abc import Sequence
 
 from absl import flags
@@ -81,9 +82,14 @@ def main(arguments: Sequence[str]) -> None:
         )
     _warn_if_slow(chosen)
     trained, result = run.train(chosen, workdir, overwrite=overwrite.value)
-    if devices.is_writer():
+    is_read_by_person = sys.stdout.isatty()
+    if devices.is_writer() and not is_read_by_person:
         print(json.dumps(result, indent=2))
     notice(trained.summary(result))
+    if is_read_by_person:
+        notice(
+            f"Every figure is in {workdir.result_file}, and the report is {workdir.report_file}."
+        )
 
 
 if __name__ == "__main__":

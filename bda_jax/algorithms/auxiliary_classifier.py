@@ -151,5 +151,6 @@ def acgan(
         partial(learning.objective, classifier, num_train),
         partial(synthesis.sample, generator),
         generator.needs_images,
+        needs_partners=generator.needs_partners,
         **learning.views(classifier),
     )

@@ -48,6 +48,8 @@ def gmcem(
     authenticator_optimizer: optax.GradientTransformation | None = None,
     synthetic_ratio: float = 1,
     synthetic_weight: optax.ScalarOrSchedule = 0.5,
+    synthetic_delay: int = 0,
+    generator_averaging: float = 0.0,
     penalty_weight: float = 1.0,
     authenticity_weight: float = 1.0,
     held_out_fraction: float = 0.0,
@@ -69,7 +71,8 @@ def gmcem(
     samples. The weights sum to 1, so samples do not count as further data against the penalty.
 
     Args:
-        authenticator: Without one, the generator learns from the classifier or from its own loss.
+        authenticator: Without one, the generator learns from the classifier alone. A generator
+            that is frozen, or learns from its own loss, needs none, and any that is given is idle.
         num_train: The size of the real training set.
         classifier_optimizer: By default the paper's Adadelta(1.0, 0.95, 1e-8).
         generator_optimizer: By default the paper's Adam(2e-4, b1=0.5).
@@ -78,6 +81,10 @@ def gmcem(
             whole number, such as 1/4.
         synthetic_weight: w, or a schedule of the step. Equation 12 is 0.5, up to scale; pooling
             all images is M / (N + M). At a constant 1, the classifier is trained on samples only.
+        synthetic_delay: The first steps, in which w is 0 and the classifier sees no samples. A
+            generator that is frozen, or has its own loss, then draws none.
+        generator_averaging: For "own_loss", draw the samples from a moving average of the
+            generator's weights, with this decay.
         penalty_weight: Times the penalty. At 1/k, an image's samples count as k observations.
         authenticity_weight: The weight of l_A in the generator's loss.
         held_out_fraction: For a generator that transforms real images, the fraction of them, chosen
@@ -104,7 +111,16 @@ def gmcem(
     if not 0 <= held_out_fraction < 1:
         raise ValueError(f"held_out_fraction must be in [0, 1), given {held_out_fraction}")
     require_fraction(label_smoothing=label_smoothing)
-    on_samples_only = synthetic_weight == 1 and not real_statistics
+    require_at_least(0, synthetic_delay=synthetic_delay)
+    chosen = estimators.choose(estimator, generator, generator_averaging)
+    if not chosen.uses_samples:
+        authenticator, held_out_fraction = None, 0.0
+    weight = fraction_schedule("synthetic_weight", synthetic_weight)
+
+    def delayed_weight(step: Step) -> Any:
+        return jnp.where(step < synthetic_delay, 0, weight(step))
+
+    on_samples_only = synthetic_weight == 1 and not (real_statistics or synthetic_delay)
     compose: _Compose = partial(_join, on_samples_only, real_statistics)
     if augmentation is not None:
         compose = _augmenting(compose, augmentation, axis_name)
@@ -122,17 +138,22 @@ def gmcem(
         num_train=num_train,
         label_logits=synthesis.label_logits(num_classes, class_frequencies),
         synthetic_ratio=synthetic_ratio,
-        synthetic_weight=fraction_schedule("synthetic_weight", synthetic_weight),
+        synthetic_weight=delayed_weight if synthetic_delay else weight,
+        synthetic_delay=synthetic_delay,
         authenticity_weight=authenticity_weight if authenticator else 0.0,
         held_out_fraction=held_out_fraction,
         classifier_batch=compose,
         classifier_for_generator=(
             _with_running_statistics(classifier) if real_statistics else classifier
         ),
-        estimator=estimators.choose(estimator, generator),
+        estimator=chosen,
         axis_name=axis_name,
     )
-    is_absent = {"real_loss": on_samples_only, "authenticator_loss": authenticator is None}
+    is_absent = {
+        "real_loss": on_samples_only,
+        "authenticator_loss": authenticator is None,
+        "generator_loss": generator.is_frozen,
+    }
 
     def step(key: PRNGKeyArray, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         state, metrics = gmcem_step.step(setup, key, state, batch.labelled())
@@ -145,6 +166,7 @@ def gmcem(
         partial(learning.objective, classifier, num_train),
         partial(synthesis.sample, generator),
         generator.needs_images,
+        needs_partners=generator.needs_partners,
         **learning.views(classifier),
     )
 
@@ -159,7 +181,7 @@ def _init(setup: gmcem_step.Setup, key: PRNGKeyArray, batch: Batch) -> TrainStat
     return TrainState(
         jnp.zeros((), jnp.int32),
         learning.start(classifier, setup.classifier_optimizer),
-        learning.start(generator, setup.generator_optimizer),
+        setup.estimator.start(generator, setup.generator_optimizer),
         learning.start(authenticator, setup.authenticator_optimizer),
     )
 

@@ -1,6 +1,7 @@
 """One iteration of generalised Monte Carlo EM (Tran et al., 2017, section 4.2)."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -48,6 +49,7 @@ class Setup(NamedTuple):
     label_logits: Float[Array, " K"]
     synthetic_ratio: float
     synthetic_weight: optax.Schedule
+    synthetic_delay: int
     authenticity_weight: float
     held_out_fraction: float
     classifier_batch: Callable[[Keys, Batch, Draw, Step], JointBatch]
@@ -63,13 +65,28 @@ def step(
     assert state.generator is not None and state.authenticator is not None
     keys = image_keys(jax.random.fold_in(key, state.step), len(batch.labels), setup.axis_name)
     # Equations 6 and 7: z_m ~ p(z | theta, y), for m = 1..M.
-    drawing = setup.synthetic_ratio, setup.label_logits, setup.axis_name
-    draw = draw_samples(setup.generator, state.generator, keys, batch, *drawing)
+    is_late = state.step >= setup.synthetic_delay if setup.synthetic_delay else None
+    draw = draw_samples(
+        setup.generator,
+        state.generator,
+        keys,
+        batch,
+        setup.synthetic_ratio,
+        setup.label_logits,
+        setup.axis_name,
+        with_pullback=setup.estimator.uses_samples,
+        is_needed=is_late,
+    )
     both = setup.classifier_batch(keys, batch, draw, state.step)
-    classifier = update_classifier(setup, state.classifier, both, state.step)
+    classifier = _classify(setup, state, both, len(draw.keys), is_late)
     authenticator, l_a = _authenticate(setup, state.authenticator, keys, batch, draw)
-    generator, j_g = update_generator(
-        setup, state.generator, draw, both, classifier, authenticator, l_a
+    feedback = _feedback(setup, draw, classifier, authenticator, l_a)
+    generator, j_g = setup.estimator.update(
+        state.generator,
+        draw,
+        Feedback(*feedback, both.partners, keys, batch, state.step),
+        setup.generator_optimizer,
+        setup.axis_name,
     )
     return (
         TrainState(state.step + 1, classifier.learner, generator, authenticator.learner),
@@ -94,6 +111,21 @@ def update_classifier(setup: Setup, learner: Learner, both: JointBatch, step: St
     return learning.descend(loss, learner, setup.classifier_optimizer, setup.axis_name)
 
 
+def _classify(
+    setup: Setup, state: TrainState, both: JointBatch, num_samples: int, is_late: Array | None
+) -> Update:
+    """The classifier's update, which spends nothing on the samples until they have a weight."""
+    update = partial(update_classifier, setup, state.classifier, step=state.step)
+    if is_late is None or setup.estimator.uses_classifier_update:
+        return update(both)
+
+    def of_real_images() -> Update:
+        real = update(both.first(len(both.keys) - num_samples))
+        return real._replace(per_image=jnp.pad(real.per_image, (0, num_samples)))
+
+    return jax.lax.cond(is_late, lambda: update(both), of_real_images)
+
+
 def update_authenticator(setup: Setup, learner: Learner, both: JointBatch) -> Update:
     """Equations 13 to 15: J_AG = (1/N) sum_n l_A(x_n) + (1/M) sum_m l_AG(x_m)."""
     model, keys = setup.authenticator, fold_keys(both.keys, Stream.AUTHENTICATOR)
@@ -112,6 +144,8 @@ def _authenticate(
     setup: Setup, learner: Learner, keys: Keys, batch: Batch, draw: Draw
 ) -> tuple[Update, Callable[[Array], Array]]:
     """The authenticator's update, and the generator's l_A as a function of its logits."""
+    if setup.synthetic_ratio < 1:  # As many real images as samples are enough.
+        keys, batch = fold_keys(draw.keys, Stream.AUTHENTICATOR), draw.sources
     both, fraction = join(keys, batch, draw), setup.held_out_fraction
     if not fraction:
         return update_authenticator(setup, learner, both), losses.real_nll
@@ -121,15 +155,13 @@ def _authenticate(
     return update, held_out_loss(update.per_image, masks, fraction, setup.axis_name)
 
 
-def update_generator(
+def _feedback(
     setup: Setup,
-    learner: Learner,
     draw: Draw,
-    both: JointBatch,
     classifier: Update,
     authenticator: Update,
     l_a: Callable[[Array], Array],
-) -> tuple[Learner, Scalar]:
+) -> tuple[Callable[[Samples], Float[Array, " M"]], Float[Array, " M"], Float[Array, " M"]]:
     """Section 4.2: J_C - J_AG on the samples, with the non-saturating l_A in place of -l_AG."""
     keys, weight = fold_keys(draw.keys, Stream.GENERATOR_UPDATE), setup.authenticity_weight
 
@@ -146,5 +178,4 @@ def update_generator(
         return l_c + weight * l_a(logits)
 
     l_c, logits = (update.per_image[-len(keys) :] for update in (classifier, authenticator))
-    feedback = Feedback(loss_of, l_c, weight * l_a(logits), both.partners)
-    return setup.estimator(learner, draw, feedback, setup.generator_optimizer, setup.axis_name)
+    return loss_of, l_c, weight * l_a(logits)

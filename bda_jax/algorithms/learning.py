@@ -53,6 +53,7 @@ class Stream(enum.IntEnum):
     GENERATOR_UPDATE = 6
     MIXING = 7
     MISSING_LABEL = 8
+    OUTSIDE_SAMPLE = 9
 
 
 def start(initial: tuple[Params, ModelState], optimizer: optax.GradientTransformation) -> Learner:
@@ -89,6 +90,19 @@ def descend(
     gradients, (state, metrics, per_image) = jax.grad(loss, has_aux=True)(learner.params)
     learner = apply_gradients(learner, gradients, state, optimizer, axis_name)
     return Update(learner, metrics, per_image)
+
+
+def keeping(state: TrainState, value: Any) -> TrainState:
+    """Return `state` with a wrapper's own `value` beside the classifier's optimiser state."""
+    paired = state.classifier.optimizer_state, value
+    return state._replace(classifier=state.classifier._replace(optimizer_state=paired))
+
+
+def kept(state: TrainState) -> tuple[TrainState, Any]:
+    """Undo `keeping`: return the wrapped algorithm's state, and the wrapper's value."""
+    optimizer_state, value = state.classifier.optimizer_state
+    classifier = state.classifier._replace(optimizer_state=optimizer_state)
+    return state._replace(classifier=classifier), value
 
 
 def evaluation_logits(

@@ -1,14 +1,12 @@
 """The part of the E-step that draws missing labels, composed around any algorithm's step."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from bda_jax._core.checks import require_fraction
 from bda_jax._core.parallel import batch_mean, fold_keys, image_keys
-from bda_jax.algorithms import synthesis
+from bda_jax.algorithms import learning, synthesis
 from bda_jax.algorithms.learning import Stream
 from bda_jax.interfaces import Algorithm, Batch, Metrics, TrainState
 
@@ -52,16 +50,11 @@ def with_missing_labels(
     require_fraction(threshold=threshold)
     log_prior = jax.nn.log_softmax(synthesis.label_logits(num_classes, class_frequencies))
 
-    def with_optimizer_state(state: TrainState, optimizer_state: Any) -> TrainState:
-        return state._replace(classifier=state.classifier._replace(optimizer_state=optimizer_state))
-
     def init(key: PRNGKeyArray, batch: Batch) -> TrainState:
-        state, mean_probs = algorithm.init(key, batch), jnp.exp(log_prior)
-        return with_optimizer_state(state, (state.classifier.optimizer_state, mean_probs))
+        return learning.keeping(algorithm.init(key, batch), jnp.exp(log_prior))
 
     def step(key: PRNGKeyArray, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        optimizer_state, mean_probs = state.classifier.optimizer_state
-        state = with_optimizer_state(state, optimizer_state)
+        state, mean_probs = learning.kept(state)
         own = jax.random.fold_in(key, state.step)
         keys = fold_keys(image_keys(own, len(batch.labels), axis_name), Stream.MISSING_LABEL)
         is_missing = batch.mask & (batch.labels == -1)
@@ -84,6 +77,6 @@ def with_missing_labels(
         metrics |= {
             "unlabelled_used": batch_mean(is_sure.astype(confidence.dtype), is_missing, axis_name)
         }
-        return with_optimizer_state(state, (state.classifier.optimizer_state, mean_probs)), metrics
+        return learning.keeping(state, mean_probs), metrics
 
     return algorithm._replace(init=init, step=step)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PRNGKeyArray
 
 from bda_jax._core import losses
-from bda_jax._core.parallel import fold_keys, global_rows, index_keys
+from bda_jax._core.parallel import device_mean, fold_keys, global_rows, index_keys
 from bda_jax.algorithms.learning import Stream
 from bda_jax.interfaces import (
     Batch,
@@ -81,6 +81,11 @@ class JointBatch(NamedTuple):
             mask=self.mask & ~is_left_out, real_and_synthetic=self.real_and_synthetic & ~is_left_out
         )
 
+    def first(self, count: int) -> "JointBatch":
+        """The first `count` rows, such as the real images."""
+        keys, images, label_probs, mask = (rows[:count] for rows in self[:4])
+        return JointBatch(keys, images, label_probs, mask, self.real_and_synthetic[:, :count])
+
     def smoothed(self, amount: float) -> "JointBatch":
         return self._replace(label_probs=losses.smoothed(self.label_probs, amount))
 
@@ -115,10 +120,17 @@ def draw_samples(
     ratio: float,
     label_logits: Float[Array, " K"],
     axis_name: str | None = None,
+    *,
+    with_pullback: bool = True,
+    is_needed: Bool[Array, ""] | None = None,
 ) -> Draw:
     """Equations 6 and 7: z_m = (t_m, x_m) ~ p(z | theta, y), a label and then an image of it.
 
-    `ratio` is M / N: a whole number, or one over a whole number.
+    Args:
+        ratio: M / N: a whole number, or one over a whole number.
+        with_pullback: If false, the generator is not differentiated, and has no regulariser.
+        is_needed: Without a pullback, where this is false the generator does not run, and its
+            samples are blank.
     """
     if ratio < 1:
         keys, batch = _every(round(1 / ratio), keys, batch, axis_name)
@@ -142,9 +154,31 @@ def draw_samples(
             )
         return Samples(images, label_probs, jnp.asarray(regulariser, images.dtype)), state
 
-    # Keeping the pullback lets one forward pass serve both halves of the step.
-    samples, pullback, state = jax.vjp(generate, learner.params, has_aux=True)
-    return Draw(samples, state, pullback, generator, keys, labels, sources, copies)
+    if with_pullback:
+        # Keeping the pullback lets one forward pass serve both halves of the step.
+        samples, pullback, state = jax.vjp(generate, learner.params, has_aux=True)
+        return Draw(samples, state, pullback, generator, keys, labels, sources, copies)
+
+    blank = jnp.zeros_like(sources.images)
+    label_probs = losses.one_hot(labels, len(label_logits), blank.dtype)
+
+    def drawn() -> tuple[Images, LabelProbs, ModelState]:
+        (images, label_probs, _), state = generate(learner.params)
+        state = device_mean(state, axis_name)
+        return images.astype(blank.dtype), label_probs.astype(blank.dtype), state
+
+    if is_needed is None:
+        images, label_probs, state = drawn()
+    else:
+        images, label_probs, state = jax.lax.cond(
+            is_needed, drawn, lambda: (blank, label_probs, learner.state)
+        )
+    samples = Samples(images, label_probs, jnp.zeros((), blank.dtype))
+    return Draw(samples, state, _no_pullback, generator, keys, labels, sources, copies)
+
+
+def _no_pullback(to_samples: Samples) -> tuple[Params]:
+    raise TypeError("the samples were drawn without their pullback")
 
 
 def join(keys: Keys, batch: Batch, draw: Draw) -> JointBatch:

@@ -1,8 +1,9 @@
 """What an augmentation is. Every algorithm takes either kind."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+import jax
 from jaxtyping import Array, Int
 
 from bda_jax.interfaces import Batch, Images, Keys, LabelProbs, Step
@@ -45,3 +46,12 @@ def augment(
     if isinstance(augmentation, LabelAugmentation):
         return augmentation.apply(keys, batch, label_probs, step, axis_name)
     return Augmented(augmentation(keys, batch), label_probs)
+
+
+def for_each_image(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`vmap`, but in turn on a CPU, where each image skips the branches that it does not take."""
+    return jax.lax.platform_dependent(
+        *arguments,
+        cpu=lambda *rows: jax.lax.map(lambda row: function(*row), rows),
+        default=jax.vmap(function),
+    )

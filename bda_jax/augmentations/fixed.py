@@ -5,10 +5,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from bda_jax._core.parallel import fold_keys
-from bda_jax.augmentations.base import Augmentation
+from bda_jax.augmentations.base import Augmentation, for_each_image
 from bda_jax.augmentations.resampling import Image, affine_points, resample, rotation
 from bda_jax.augmentations.trivial_augment import Operation, operate
-from bda_jax.interfaces import Scalar
+from bda_jax.interfaces import Batch, Images, Keys, Scalar
 
 
 def rotate_and_shift(image: Image, radians: Scalar | float, shift: Float[Array, " 2"]) -> Image:
@@ -72,11 +72,12 @@ def trivial(*, flip: bool, max_shift: float = 0.125, strength: float = 1.0) -> A
     """
     crop = standard(flip=flip, max_shift=max_shift)
 
-    def one_image(key: PRNGKeyArray, image: Image) -> Image:
-        choice, magnitude = jax.random.uniform(key, (2,))
-        operation = (choice * len(Operation)).astype(jnp.int32)
-        return operate(image, operation, strength * (2 * magnitude - 1))
+    def apply(keys: Keys, batch: Batch) -> Images:
+        choices, magnitudes = jax.vmap(lambda key: jax.random.uniform(key, (2,)))(
+            fold_keys(keys, 1)
+        ).T
+        operations = (choices * len(Operation)).astype(jnp.int32)
+        cropped = crop(fold_keys(keys, 0), batch)
+        return for_each_image(operate, cropped, operations, strength * (2 * magnitudes - 1))
 
-    return lambda keys, batch: jax.vmap(one_image)(
-        fold_keys(keys, 1), crop(fold_keys(keys, 0), batch)
-    )
+    return apply

@@ -23,7 +23,7 @@ def _partners(
     return jnp.where(mask, ahead >> 1, jnp.uint32(2**31)).argmin(axis=1)
 
 
-def _weights(uniform: Float[Array, " 4"], shape: tuple[int, ...]) -> Float[Array, "H W"]:
+def mixing_weights(uniform: Float[Array, " 4"], shape: tuple[int, ...]) -> Float[Array, "H W"]:
     """The partner's fraction of each pixel: an even blend, or a pasted rectangle."""
     is_blend, size, centre = uniform[0] < _BLEND_PROBABILITY, uniform[1], uniform[2:]
     rows, columns = (
@@ -60,7 +60,7 @@ def with_mixing(
         partners = _partners(numbers, all_numbers, all_masks)
         is_mixed = uniform[:, 0] < probability_at(step)
         is_mixed &= partners != global_rows(len(keys), axis_name)
-        weights = jax.vmap(lambda row: _weights(row, images.shape[1:]))(uniform[:, 1:])
+        weights = jax.vmap(lambda row: mixing_weights(row, images.shape[1:]))(uniform[:, 1:])
         weights = (is_mixed[:, None, None] * weights)[..., None]
         return Augmented(
             images + weights * (all_images[partners] - images),

@@ -15,7 +15,7 @@ from launch.configs.crops import CropSettings
 from launch.configs.shared import Task, setting
 
 if TYPE_CHECKING:
-    from launch.configs.methods import AcganConfig, AnyGmcem
+    from launch.configs.methods import AcganConfig, GmcemBaseConfig
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,7 @@ class GeneratorSettings(CropSettings):
     uniform_labels: bool = setting(True, "Draw labels uniformly, not as often as in the data.")
 
 
-def make_generator(config: "AcganConfig | AnyGmcem", task: Task) -> Generator:
+def make_generator(config: "AcganConfig | GmcemBaseConfig", task: Task) -> Generator:
     """The network from noise and a label to an image that `generator` names."""
     networks: dict[str, Callable[..., nn.Module]] = {
         "paper": nets.PaperGenerator,
@@ -44,8 +44,10 @@ def make_generator(config: "AcganConfig | AnyGmcem", task: Task) -> Generator:
     return nets.as_generator(module, task.num_classes, axis_name=config.statistics_axis(task))
 
 
-def optimizer(config: "AcganConfig | AnyGmcem", task: Task) -> optax.GradientTransformation:
-    """Return the generator's Adam, at `generator_rate` under the config's schedule."""
+def make_generator_optimizer(
+    config: "AcganConfig | GmcemBaseConfig", task: Task
+) -> optax.GradientTransformation:
+    """The generator's optimiser: Adam, at `generator_rate` under the config's schedule."""
     return optax.adam(config.rate(config.generator_rate, task), b1=0.5)
 
 

@@ -16,11 +16,12 @@ from bda_jax import (
     nets,
     warps,
 )
+from bda_jax.augmentations import Augmentation
 from launch.configs import base, crops, generators
 from launch.configs.shared import Task, setting
 
 if TYPE_CHECKING:
-    from launch.configs.methods import AnyGmcem
+    from launch.configs.methods import GmcemBaseConfig
 
 _DEFORMED_SHARE = 0.8
 _RETONED_SHARE = 0.5
@@ -37,6 +38,9 @@ class GmcemSettings(generators.GeneratorSettings):
     entropy_weight: float = setting(0.4, "How strongly the warps' ranges are widened.", 0)
     warps_from_prior: bool = setting(False, "Start the warps at their prior, not at half of it.")
     learn_turns: bool = setting(False, "Let the warps learn to turn images by any angle.")
+    recombine: bool = setting(
+        False, "Let the warps also learn to take parts and colours from other images."
+    )
     held_out_fraction: float = setting(
         0.0, "The real images that only judge the warps: the authenticator never learns them.", 0, 1
     )
@@ -59,6 +63,22 @@ class GmcemSettings(generators.GeneratorSettings):
         1,
     )
     real_statistics: bool = setting(False, "Take batch statistics from real images only.")
+    frozen_generator: bool = setting(False, "Keep the generator as it starts.")
+    generator_averaging: float = setting(
+        0.0,
+        "For a generator with its own loss: sample its weights' moving average, of this decay.",
+        0,
+        1,
+    )
+    synthetic: str = setting(
+        "", "Labelled images from an outside generator, in any form that data takes."
+    )
+    outside_weight: float = setting(
+        0.75,
+        "Their most weight in the loss; less if they are few, or the run has few epochs.",
+        0,
+        1,
+    )
 
 
 def _samples_per_image(config: GmcemSettings) -> float:
@@ -68,9 +88,9 @@ def _samples_per_image(config: GmcemSettings) -> float:
     return config.synthetic_ratio
 
 
-def used_values(config: "AnyGmcem", task: Task) -> dict[str, Any]:
+def used_values(config: "GmcemBaseConfig", task: Task) -> dict[str, Any]:
     """The settings that are fitted to the data or the run's length, as the run uses them."""
-    ratio = _samples_per_image(config)
+    ratio, strength = _samples_per_image(config), base.augmentation_strength(config, task)
     used = {
         "mixed_share": base.used_mixed_share(config, task),
         "flip": crops.flips(config, task),
@@ -79,25 +99,36 @@ def used_values(config: "AnyGmcem", task: Task) -> dict[str, Any]:
         "penalty_weight": max(config.penalty_weight, 1 / max(base.epochs(config, task), 1)),
     }
     if config.generator == "warp":
-        used["deformed_share"] = _DEFORMED_SHARE * base.augmentation_strength(config, task)
+        used["deformed_share"] = _DEFORMED_SHARE * strength
+    if config.generator == "warp" and config.recombine:
+        used["recombined_share"] = strength**0.5
+    if task.num_synthetic:
+        pooled = task.num_synthetic / (task.num_synthetic + task.num_train)
+        used["outside_weight"] = min(config.outside_weight * strength**0.5, pooled)
     return used
 
 
-def make_generator(config: "AnyGmcem", task: Task) -> Generator:
+def make_generator(config: "GmcemBaseConfig", task: Task) -> Generator:
     """What `generator` names: a network on noise, or learned warps of real images."""
     if config.generator != "warp":
         return generators.make_generator(config, task)
+    used = config.used_values(task)
     return warps.warp_generator(
         task.num_classes,
         entropy_weight=config.entropy_weight,
-        deformed_share=base.decaying(config.used_values(task)["deformed_share"], task),
+        deformed_share=base.decaying(used["deformed_share"], task),
+        recombines=config.recombine,
+        recombined_share=base.decaying(used.get("recombined_share", 0), task),
+        mixed_share=base.decaying(base.augmentation_strength(config, task) ** 2, task),
         retoned_share=base.decaying(_RETONED_SHARE, task),
         from_prior=config.warps_from_prior,
         turns=config.learn_turns,
     )
 
 
-def describe_generator(config: "AnyGmcem", params: Any, task: Task) -> dict[str, list[float]]:
+def describe_generator(
+    config: "GmcemBaseConfig", params: Any, task: Task
+) -> dict[str, list[float]]:
     """Return the warps' learned ranges by title, or nothing for another generator."""
     if not isinstance(params, warps.Warps):
         return {}
@@ -107,8 +138,8 @@ def describe_generator(config: "AnyGmcem", params: Any, task: Task) -> dict[str,
     }
 
 
-def make_authenticator(config: "AnyGmcem", task: Task) -> Authenticator | None:
-    """What tells real images from samples. None suits a generator with a loss of its own."""
+def make_authenticator(config: "GmcemBaseConfig", task: Task) -> Authenticator | None:
+    """What tells real images from samples. It is idle if the generator is frozen or has a loss."""
     modules = {
         "paper": nets.PaperAuthenticator(dtype=task.dtype),
         "projection": nets.PaperAuthenticator(task.dtype, num_classes=task.num_classes),
@@ -119,7 +150,7 @@ def make_authenticator(config: "AnyGmcem", task: Task) -> Authenticator | None:
     return nets.as_authenticator(module, axis_name=config.statistics_axis(task))
 
 
-def _authenticator_optimizer(config: "AnyGmcem", task: Task) -> optax.GradientTransformation:
+def _authenticator_optimizer(config: "GmcemBaseConfig", task: Task) -> optax.GradientTransformation:
     rate = config.rate(config.authenticator_rate, task)
     if config.authenticator_optimizer == "sgd":
         return optax.sgd(rate)
@@ -134,28 +165,59 @@ def _ramped(config: GmcemSettings, weight: float, task: Task) -> optax.ScalarOrS
     return optax.linear_schedule(0, weight, max(rise, 1), delay)
 
 
-def make_algorithm(config: "AnyGmcem", task: Task) -> Algorithm:
-    """GMCEM, from the classifier, optimiser, generator and authenticator of the other hooks."""
-    used = config.used_values(task)
+def make_algorithm(config: "GmcemBaseConfig", task: Task) -> Algorithm:
+    """GMCEM, from the classifier, optimisers, generator and authenticator of the other hooks.
+
+    `synthetic` images take the place of a generator from noise. Warps treat them as real ones.
+    """
+    if not task.num_synthetic:
+        return _gmcem(config, task)
+    return algorithms.with_outside_samples(
+        _gmcem(config, task) if config.generator == "warp" else _without_generator(config, task),
+        synthetic_weight=base.decaying(config.used_values(task)["outside_weight"], task),
+        axis_name=task.axis_name,
+    )
+
+
+def _trivial_augment(config: "GmcemBaseConfig", task: Task) -> Augmentation:
+    """For a classifier that labels images itself: it learns nothing from one that is unchanged."""
+    return augmentations.trivial(flip=crops.flips(config, task), max_shift=_POOL_SHIFT)
+
+
+def _without_generator(config: "GmcemBaseConfig", task: Task) -> Algorithm:
+    return algorithms.plain(
+        config.make_classifier(task, task.num_classes),
+        config.make_optimizer(task),
+        num_train=task.num_train,
+        augmentation=base.mixed(config, _trivial_augment(config, task), task),
+        label_smoothing=config.label_smoothing,
+        axis_name=task.axis_name,
+    )
+
+
+def _gmcem(config: "GmcemBaseConfig", task: Task) -> Algorithm:
+    used, generator = config.used_values(task), config.make_generator(task)
+    if config.frozen_generator:
+        generator = generator._replace(is_frozen=True)
     shifts = None
     if config.sample_shift:
         shifts = augmentations.standard(flip=False, max_shift=config.sample_shift)
     real_augmentation = config.make_augmentation(task)
-    # The classifier learns nothing from its own label for an image that it sees unchanged.
     if task.num_unlabelled and config.generator != "warp":
-        flip = crops.flips(config, task)
-        real_augmentation = augmentations.trivial(flip=flip, max_shift=_POOL_SHIFT)
+        real_augmentation = _trivial_augment(config, task)
     return algorithms.gmcem(
         config.make_classifier(task, task.num_classes),
-        config.make_generator(task),
+        generator,
         config.make_authenticator(task),
         num_train=task.num_train,
         num_classes=task.num_classes,
         classifier_optimizer=config.make_optimizer(task),
-        generator_optimizer=generators.optimizer(config, task),
+        generator_optimizer=config.make_generator_optimizer(task),
         authenticator_optimizer=_authenticator_optimizer(config, task),
         synthetic_ratio=used["synthetic_ratio"],
         synthetic_weight=_ramped(config, used["synthetic_weight"], task),
+        synthetic_delay=task.opening_steps(config.ramp_delay),
+        generator_averaging=config.generator_averaging,
         penalty_weight=used["penalty_weight"],
         authenticity_weight=config.authenticity_weight,
         held_out_fraction=config.held_out_fraction,

@@ -20,6 +20,7 @@ class AcganConfig(generators.GeneratorSettings, NetworkConfig):
 
     make_augmentation = crops.make_augmentation
     make_generator = generators.make_generator
+    make_generator_optimizer = generators.make_generator_optimizer
 
     def used_values(self, task: Task) -> dict[str, Any]:
         return super().used_values(task) | {"flip": crops.flips(self, task)}
@@ -32,7 +33,7 @@ class AcganConfig(generators.GeneratorSettings, NetworkConfig):
             num_train=task.num_train,
             num_classes=task.num_classes,
             discriminator_optimizer=self.make_optimizer(task),
-            generator_optimizer=generators.optimizer(self, task),
+            generator_optimizer=self.make_generator_optimizer(task),
             synthetic_ratio=self.synthetic_ratio,
             class_frequencies=generators.class_frequencies(self, task),
             augmentation=mixed(self, self.make_augmentation(task), task),
@@ -45,48 +46,30 @@ class AcganConfig(generators.GeneratorSettings, NetworkConfig):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GmcemConfig(gmcem.GmcemSettings, NetworkConfig):
-    """Bayesian data augmentation with a neural classifier. The defaults are the paper's."""
-
-    used_values = gmcem.used_values
-    make_augmentation = crops.make_augmentation
-    make_generator = gmcem.make_generator
-    make_authenticator = gmcem.make_authenticator
-    make_algorithm = gmcem.make_algorithm
-    describe_generator = gmcem.describe_generator
-
-    def wrap_algorithm(self, algorithm: Algorithm, task: Task) -> Algorithm:
-        return gmcem.flip_averaged(self, super().wrap_algorithm(algorithm, task), task)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class GmcemGPConfig(gmcem.GmcemSettings, GPConfig):
-    """Bayesian data augmentation with a convolutional GP as the classifier."""
-
-    used_values = gmcem.used_values
-    make_augmentation = crops.make_augmentation
-    make_generator = gmcem.make_generator
-    make_authenticator = gmcem.make_authenticator
-    make_algorithm = gmcem.make_algorithm
-    describe_generator = gmcem.describe_generator
-
-    def wrap_algorithm(self, algorithm: Algorithm, task: Task) -> Algorithm:
-        return gmcem.flip_averaged(self, super().wrap_algorithm(algorithm, task), task)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class GmcemBaseConfig(gmcem.GmcemSettings, Config):
     """Bayesian data augmentation, for a subclass that brings the classifier and its optimiser."""
 
     used_values = gmcem.used_values
     make_augmentation = crops.make_augmentation
     make_generator = gmcem.make_generator
+    make_generator_optimizer = generators.make_generator_optimizer
     make_authenticator = gmcem.make_authenticator
     make_algorithm = gmcem.make_algorithm
     describe_generator = gmcem.describe_generator
+
+    @property
+    def synthetic_source(self) -> str:
+        return self.synthetic
 
     def wrap_algorithm(self, algorithm: Algorithm, task: Task) -> Algorithm:
         return gmcem.flip_averaged(self, super().wrap_algorithm(algorithm, task), task)
 
 
-AnyGmcem = GmcemConfig | GmcemGPConfig | GmcemBaseConfig
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GmcemConfig(GmcemBaseConfig, NetworkConfig):
+    """Bayesian data augmentation with a neural classifier. The defaults are the paper's."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GmcemGPConfig(GmcemBaseConfig, GPConfig):
+    """Bayesian data augmentation with a convolutional GP as the classifier."""

@@ -72,6 +72,10 @@ _WARPS = _ADAM_AUTHENTICATOR | dict(
 )
 # Calibrated on held-out images, the authenticator's loss is milder, so it needs more weight.
 _TURNING_WARPS = _WARPS | dict(learn_turns=True, held_out_fraction=0.5, authenticity_weight=1.2)
+# These mix images themselves.
+_RECOMBINING_WARPS = _TURNING_WARPS | dict(
+    recombine=True, mixed_share=0.0, uniform_labels=False, flip_averaging=True
+)
 # With N fixed, a GP's KL term outweighs the augmented likelihood.
 _GP_WARPS = _TURNING_WARPS | dict(penalty_weight=0.02, mixed_share=0.0)
 _GRID: Settings = dict(batch_size=1000, max_image_size=32, log_every=5, checkpoint_every=20)
@@ -118,7 +122,7 @@ def _small_rows() -> dict[str, Row]:
     judged = _ADAM_AUTHENTICATOR | dict(authenticator="small", synthetic_weight=0.2, ramp=0.8)
 
     gmcem = network | noise | judged | dict(real_statistics=True, sample_shift=0.1)
-    gmcem_warp = network | _TURNING_WARPS | dict(uniform_labels=False, flip_averaging=True)
+    gmcem_warp = network | _RECOMBINING_WARPS
     gmcem_tick = gp | noise | judged | dict(steps=1500, num_inducing=(256,))
     generators = _generators(gmcem, warp=gmcem_warp)
     gp_generators = _generators(gmcem_tick, warp=gp | _GP_WARPS | dict(uniform_labels=False))
@@ -157,7 +161,7 @@ _CROPS: Settings = dict(flip="auto", max_shift=0.08, flip_averaging=True)
 _FAST_GENERATOR: Settings = dict(generator="fast", generator_rate=2e-3, uniform_labels=False)
 _FAST_GMCEM = _ADAM_AUTHENTICATOR | dict(
     authenticator="small",
-    authenticity_weight=3.0,
+    authenticity_weight=6.0,
     images_per_sample=4,
     synthetic_weight=0.1,
     real_statistics=True,
@@ -189,13 +193,13 @@ def _large_rows(*, fast_steps: int, epoch: int, paper_generator: str, grid: Row)
     """Return a large preset's rows, by method.
 
     Args:
-        fast_steps: The fast network's length. Every method sees as many real images.
+        fast_steps: The fast network's length. `gmcem` takes a fifth more steps.
         epoch: The steps in one of the paper's 100 epochs.
         paper_generator: The generator of the rows that have the papers' size.
     """
     fast = _FAST | dict(steps=fast_steps)
-    gmcem = fast | _CROPS | _FAST_GENERATOR | _FAST_GMCEM
-    gmcem_warp = fast | _TURNING_WARPS | dict(uniform_labels=False, flip_averaging=True)
+    gmcem = fast | _CROPS | _FAST_GENERATOR | _FAST_GMCEM | dict(steps=fast_steps * 6 // 5)
+    gmcem_warp = fast | _RECOMBINING_WARPS
     generators = _generators(gmcem, warp=gmcem_warp)
 
     paper: Settings = dict(steps=100 * epoch, eval_every=epoch, checkpoint_every=epoch)

@@ -31,6 +31,7 @@ class Task:
         dtype: What networks compute in. Their parameters are float32.
         axis_name: The `pmap` axis, for the algorithm and for batch statistics.
         num_unlabelled: The number of unlabelled images, which `class_counts` leaves out.
+        num_synthetic: Likewise, that of an outside generator's images.
         first_steps: The `steps` that the run began with, if they differ.
     """
 
@@ -40,6 +41,7 @@ class Task:
     dtype: DTypeLike
     axis_name: str | None
     num_unlabelled: int = 0
+    num_synthetic: int = 0
     first_steps: int | None = None
     class_names: tuple[str, ...] = ()
 
@@ -112,6 +114,11 @@ class RunConfig:
     def objective_name(self) -> str | None:
         """The key of the training set's total objective in result.json; None leaves it out."""
         return None
+
+    @property
+    def synthetic_source(self) -> str:
+        """Where an outside generator's images are; empty if the run has none."""
+        return ""
 
     def pinned(self) -> Self:
         """This config, with the identity of any pretrained weights filled in and checked."""

@@ -125,6 +125,8 @@ class Description(NamedTuple):
     num_unlabelled: int = 0
     unlabelled_fingerprint: str = ""
     listing: str = ""
+    num_synthetic: int = 0
+    synthetic_fingerprint: str = ""
 
     @property
     def form(self) -> ImageForm:
@@ -136,7 +138,12 @@ class Description(NamedTuple):
 
 
 class Dataset(NamedTuple):
-    """`source_digests` are those of all the source's labelled images, used or not."""
+    """A run's images.
+
+    Attributes:
+        source_digests: Those of all the source's labelled images, used or not.
+        synthetic: An outside generator's images, which are no part of any split.
+    """
 
     train: Examples
     val: Examples
@@ -144,6 +151,7 @@ class Dataset(NamedTuple):
     description: Description
     pool: Examples | None = None
     source_digests: UInt64[np.ndarray, " M"] = np.zeros(0, np.uint64)
+    synthetic: Examples | None = None
 
     @property
     def parts(self) -> list[Examples]:
@@ -159,6 +167,9 @@ class Dataset(NamedTuple):
 
     def has_pool_of(self, other: Description) -> bool:
         return self.description.unlabelled_fingerprint == other.unlabelled_fingerprint
+
+    def has_synthetic_of(self, other: Description) -> bool:
+        return self.description.synthetic_fingerprint == other.synthetic_fingerprint
 
     def is_seen(self, examples: Examples) -> Bool[np.ndarray, " N"]:
         """Whether each shares its group with a training image."""

@@ -1,15 +1,17 @@
-"""Training batches on the devices. A step's batch depends on the seed and the step alone."""
+"""Training batches on the devices."""
 
-import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, UInt8
 
-from bda_jax import Batch
+from bda_jax import Batch, Partners
 from launch.data.arrays import Split
+from launch.data.batch_rows import Plan, RowChooser, Rows
 from launch.runtime import devices, hosts
 
 _WINDOW = 1024
@@ -39,70 +41,61 @@ def as_batch(picked: Split, rows: Any) -> Batch:
     return Batch(images, jnp.asarray(picked.labels), rows != devices.PADDING, jnp.maximum(rows, 0))
 
 
-@functools.lru_cache(maxsize=8)
-def epoch_order(seed: int, epoch: int, count: int) -> Int[np.ndarray, " N"]:
-    return np.random.RandomState([seed, epoch]).permutation(count)
+def with_companions(picked: Any, rows: Rows) -> Batch:
+    """`as_batch`, with the partners and the synthetic images. `picked` has a split for each."""
+    batch = as_batch(picked.own, rows.own)
+    if rows.same_class is not None:
+        images = as_pixels(picked.same_class.images), as_pixels(picked.other.images)
+        batch = batch._replace(partners=Partners(*images, jnp.maximum(picked.other.labels, 0)))
+    if rows.synthetic is not None:
+        batch = batch._replace(synthetic=as_batch(picked.synthetic, rows.synthetic))
+    return batch
 
 
-def rows_of(steps: range, batch_size: int, count: int, seed: int) -> Int[np.ndarray, "T B"]:
-    """Batches cut from an endless line of shuffled epochs, so that no image is ever dropped."""
-    first, stop = steps.start * batch_size, steps.stop * batch_size
-    pieces = [
-        epoch_order(seed, epoch, count)[max(first - epoch * count, 0) : stop - epoch * count]
-        for epoch in range(first // count, (stop - 1) // count + 1)
-    ]
-    return np.concatenate(pieces).reshape(len(steps), batch_size)
+def _table(chooser: RowChooser, steps: range, batch_size: int) -> Rows:
+    """Each local device's row numbers [D, T, B], with a step's at `step % len(steps)`."""
+    return jax.tree.map(
+        lambda rows: devices.own(devices.deal(np.roll(rows, steps.start, axis=0), batch_size)),
+        chooser(steps),
+    )
 
 
-def _table(
-    steps: range, train: Split, batch_size: int, seed: int, unlabelled: int
-) -> Int[np.ndarray, "D T B"]:
-    """Each local device's row numbers, with a step's at `step % len(steps)`.
-
-    A batch's last `unlabelled` rows come from the images of label -1, which end `train`.
-    """
-    count = int(np.sum(train.labels >= 0)) if unlabelled else len(train.labels)
-    rows = rows_of(steps, batch_size - unlabelled, count, seed)
-    if unlabelled:
-        rows = np.hstack(
-            [rows, count + rows_of(steps, unlabelled, len(train.labels) - count, seed)]
-        )
-    return devices.own(devices.deal(np.roll(rows, steps.start, axis=0), batch_size))
+def _at_step(tree: Any, table: Rows, step: Int[Array, ""]) -> Any:
+    return jax.tree.map(operator.itemgetter(step % len(table.own)), tree)
 
 
-def resident(train: Split, batch_size: int, seed: int, unlabelled: int = 0) -> Feed:
+def resident(train: Split, plan: Plan) -> Feed:
     """The images stay on the devices, and only row numbers travel."""
-    window, sent = range(0), None
+    window, sent, chooser = range(0), None, RowChooser(train.labels, plan)
 
     def inputs(steps: range) -> Any:
         nonlocal window, sent
         if steps[0] not in window or steps[-1] not in window:
             window = range(steps.start, steps.start + _WINDOW)
-            sent = devices.shard(_table(window, train, batch_size, seed, unlabelled))
+            sent = devices.shard(_table(chooser, window, plan.batch_size))
         return sent
 
-    def batch(shared: Split, table: Int[Array, "T B"], step: Int[Array, ""]) -> Batch:
-        rows: Any = table[step % len(table)]
-        return as_batch(shared.take(rows), rows)
+    def batch(shared: Split, table: Rows, step: Int[Array, ""]) -> Batch:
+        rows = _at_step(table, table, step)
+        return with_companions(jax.tree.map(shared.take, rows), rows)
 
     return Feed(devices.replicate(train), inputs, batch)
 
 
-def streamed(train: Split, batch_size: int, seed: int, unlabelled: int = 0) -> Feed:
+def streamed(train: Split, plan: Plan) -> Feed:
     """The host picks the batches, while the devices work on the ones before."""
+    chooser = RowChooser(train.labels, plan)
 
-    def inputs(steps: range) -> tuple[Split, np.ndarray]:
-        table = _table(steps, train, batch_size, seed, unlabelled)
-        return devices.shard((train.take(table), table))
+    def inputs(steps: range) -> tuple[Any, Rows]:
+        table = _table(chooser, steps, plan.batch_size)
+        return devices.shard((jax.tree.map(train.take, table), table))
 
-    def batch(shared: None, own: tuple[Split, Array], step: Int[Array, ""]) -> Batch:
-        picked, table = own
-        at: Any = step % len(table)
-        return as_batch(picked.take(at), table[at])
+    def batch(shared: None, own: tuple[Any, Rows], step: Int[Array, ""]) -> Batch:
+        return with_companions(*_at_step(own, own[1], step))
 
     return Feed(None, inputs, batch)
 
 
-def choose(train: Split, batch_size: int, seed: int, unlabelled: int = 0) -> Feed:
+def choose(train: Split, plan: Plan) -> Feed:
     fits = all(hosts.exchange(train.images.nbytes <= devices.resident_bytes()))
-    return (resident if fits else streamed)(train, batch_size, seed, unlabelled)
+    return (resident if fits else streamed)(train, plan)

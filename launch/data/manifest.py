@@ -24,6 +24,8 @@ from launch.runtime.console import UserError, notice
 
 POOL = "unlabelled"
 """The split of the unlabelled images."""
+SYNTHETIC = "synthetic"
+"""The split of an outside generator's images."""
 HEADER = "id,label,split,group,selection,digest"
 _SEARCHED_AT_ONCE = 256
 
@@ -80,6 +82,8 @@ def _of(data: Dataset, config: RunConfig) -> Manifest:
     rows = [row for x in arrays.SPLITS for row in _rows(getattr(data, x), x, names, source)]
     if data.pool is not None:
         rows += _rows(data.pool, POOL, names, config.unlabelled or source)
+    if data.synthetic is not None:
+        rows += _rows(data.synthetic, SYNTHETIC, names, config.synthetic_source)
     return rows
 
 
@@ -90,8 +94,8 @@ def serialised(data: Dataset, config: RunConfig) -> bytes:
         "id": [row.id for row in manifest],
         "label": [row.label for row in manifest],
         "split": [row.split for row in manifest],
-        "group": ["" if row.split == POOL else str(row.group) for row in manifest],
-        "selection": ["" if row.split == POOL else row.selection for row in manifest],
+        "group": [str(row.group) if row.split in arrays.SPLITS else "" for row in manifest],
+        "selection": [row.selection if row.split in arrays.SPLITS else "" for row in manifest],
         "digest": [f"{row.digest:016x}" for row in manifest],
     }
     if any(row.file != row.id for row in manifest):

@@ -8,7 +8,7 @@ from jaxtyping import Float
 
 from bda_jax._core.groups import can_be_held_out
 from bda_jax.metrics.uncertainty import label_suspicion
-from launch.data.examples import Dataset, Examples
+from launch.data.examples import Dataset
 from launch.models.base import Model
 from launch.runtime.console import UserError
 
@@ -36,12 +36,10 @@ def require_folds(folds: int) -> None:
         raise UserError(f"The number of folds must be a whole number from 2, given {folds!r}.")
 
 
-def audit(
-    model: Model, data: Dataset, folds: int, load_pool: Callable[[], Examples | None]
-) -> Audit:
+def audit(model: Model, data: Dataset, folds: int, load_whole: Callable[[], Dataset]) -> Audit:
     """Rank the training images by the probability of their labels, given the other groups."""
     labels, names = data.train.labels, np.array(data.description.class_names, object)
-    log_probs = model.cross_validated(data, folds, load_pool)
+    log_probs = model.cross_validated(data, folds, load_whole)
     is_fair = can_be_held_out(labels, data.train.groups)
     suggested = np.where(is_fair, log_probs.argmax(axis=1), labels)
     suspicion = np.where(is_fair, label_suspicion(log_probs, labels), 0)

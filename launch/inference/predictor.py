@@ -96,7 +96,7 @@ class Predictor(Trained):
         audit.require_folds(folds)
         remedy = " An audit needs the images that trained: --data= says where they are now."
         read = functools.partial(self.own_data, remedy, moved_to=str(data or ""))
-        return audit.audit(self.model, read(), folds, lambda: read(with_pool=True).pool)
+        return audit.audit(self.model, read(), folds, lambda: read(with_pool=True))
 
     def exported(self, images: UInt8[ArrayLike, "N H W C"]) -> dict[str, Array]:
         log_probs, novelty = scoring.traced(self.model, images, self.saved_reference)

@@ -17,6 +17,7 @@ from launch.runtime.console import UserError, notice
 from launch.workdir.reference import Reference
 
 _SCORES = "error", "nlpd", "nlpd_misclassified", "ece"
+_CLASSES_FOR_TOP_5 = 10
 
 
 class Scored(NamedTuple):
@@ -122,6 +123,9 @@ def _closer_look(names: tuple[str, ...], scored: Scored) -> dict[str, Any]:
             "balanced_error": balanced.value,
             "balanced_error_interval": [*balanced[1:]],
         }
+    if len(labels) and len(names) >= _CLASSES_FOR_TOP_5:
+        likeliest = np.argsort(-scored.log_probs, axis=1, kind="stable")[:, :5]
+        figures["top_5_error"] = float(np.mean((likeliest != labels[:, None]).all(axis=1)))
     if len(names) == 2:
         figures["auroc"] = diagnostics.auroc(np.diff(scored.log_probs)[:, 0], labels == 1)
     recalls = diagnostics.recalls(is_correct, labels, groups, len(names))
@@ -168,9 +172,11 @@ def summary(result: dict[str, Any]) -> str:
     if result["error"] is not None:
         low, high = result["error_interval"]
         auroc = f", AUROC {result['auroc']:.3f}" if result.get("auroc") is not None else ""
+        top_5 = f", top-5 error {result['top_5_error']:.1%}" if "top_5_error" in result else ""
         sentences = [
             f"Error {result['error']:.1%} (95% interval {low:.1%} to {high:.1%}), balanced error "
-            f"{result['balanced_error']:.1%}{auroc}, on {result['num_examples']:,} held-out images."
+            f"{result['balanced_error']:.1%}{auroc}{top_5}, on {result['num_examples']:,} "
+            "held-out images."
         ]
     if "num_copies" in result:
         sentences.append(

@@ -258,7 +258,8 @@ class Trained(abc.ABC):
         def completed(data: Dataset) -> Dataset:
             if (groups := self.saved_reference.groups) is not None:
                 data = data.with_parts(grouping.regrouped(data.parts, groups))
-            if workdir and not given.source and data.has_pool_of(record.data):
+            is_whole = data.has_pool_of(record.data) and data.has_synthetic_of(record.data)
+            if workdir and not given.source and is_whole:
                 with contextlib.suppress(OSError):  # The workdir may be someone else's.
                     workdir.write_manifest(manifest.serialised(data, own.config))
             return data

@@ -181,11 +181,11 @@ class Model(abc.ABC):
 
     @abc.abstractmethod
     def cross_validated(
-        self, data: Dataset, folds: int, load_pool: Callable[[], Examples | None]
+        self, data: Dataset, folds: int, load_whole: Callable[[], Dataset]
     ) -> Float[np.ndarray, "N K"]:
         """Predict every training image without its group, by `folds` new runs if need be.
 
-        Only new runs need the unlabelled images, which `load_pool` reads.
+        Only new runs need the unlabelled and the synthetic images, which `load_whole` reads too.
         """
 
     @abc.abstractmethod

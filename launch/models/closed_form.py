@@ -160,7 +160,7 @@ class ClosedForm(Model):
         return self.fit.set_aside()
 
     def cross_validated(
-        self, data: Dataset, folds: int, load_pool: Callable[[], Examples | None]
+        self, data: Dataset, folds: int, load_whole: Callable[[], Dataset]
     ) -> Float[np.ndarray, "N K"]:
         return self.held_out(data.train, every_image=True).log_probs
 

@@ -157,10 +157,10 @@ class Stepped(Model):
         return HeldOut(np.arange(0), none, None)
 
     def cross_validated(
-        self, data: Dataset, folds: int, load_pool: Callable[[], Examples | None]
+        self, data: Dataset, folds: int, load_whole: Callable[[], Dataset]
     ) -> Float[np.ndarray, "N K"]:
-        if self.record.data.num_unlabelled:
-            data = data._replace(pool=load_pool())
+        if self.record.data.num_unlabelled or self.record.data.num_synthetic:
+            data = load_whole()
         train, num_classes = data.train, self.record.task.num_classes
         config = self.record.choice.config.for_cross_validation()
         chosen = self.record.choice._replace(config=config)

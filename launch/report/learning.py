@@ -11,6 +11,7 @@ _PANELS = {
     "Generator and its adversary": ("*_loss",),
     "Sample diversity, against real images": ("sample_diversity",),
     "Samples that the classifier gives their label": ("sample_accuracy",),
+    "Synthetic images: the share used, and of labels at random": ("synthetic_used", "random_*"),
     "KL of each layer": ("kl_layer_*",),
     "Location lengthscale": ("location_lengthscale",),
 }

@@ -14,7 +14,15 @@ from launch.data.examples import Dataset, Examples
 from launch.inference.predictor import Predictor
 from launch.inference.results import Scored
 from launch.inference.trained import Evaluation
-from launch.report import gp_layers, learning, overlays, plots, rendering, uncertainty_sections
+from launch.report import (
+    gp_layers,
+    learning,
+    overlays,
+    plots,
+    rendering,
+    synthetic,
+    uncertainty_sections,
+)
 from launch.report.run import Run, cards
 from launch.runtime.storage import write_json
 from launch.training.sample_watch import one_of_each, rows_by_class
@@ -144,6 +152,7 @@ def write(predictor: Predictor, data: Dataset, workdir: Workdir, evaluation: Eva
         "has_generator": predictor.model.sampler is not None,
         "gallery": _gallery(run),
         "ranges": ranges,
+        "synthetic": synthetic.least_trusted(run),
         "panels": None if curves is None else learning.panels(curves),
         "colours": plots.COLOURS,
         "layers": gp_layers.describe(insights),

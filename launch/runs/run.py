@@ -50,6 +50,7 @@ def _require_same_run(chosen: Choice, data: Dataset) -> None:
             "the config file's checksum": zlib.crc32(chosen.code().encode()),
             "the data's digest": data.description.fingerprint[:16],
             "the unlabelled images' digest": data.description.unlabelled_fingerprint[:16],
+            "the synthetic images' digest": data.description.synthetic_fingerprint[:16],
         }
     )
 

@@ -14,6 +14,7 @@ from bda_jax.interfaces import Images, Metrics
 from launch.configs import Config, Task
 from launch.data import feed
 from launch.data.arrays import Split
+from launch.data.batch_rows import Plan, RowChooser, Rows, epoch_order
 from launch.data.examples import Pixels
 from launch.features.encoders import PixelInputs
 from launch.runtime import devices
@@ -95,8 +96,20 @@ class Compiled:
         # Gradients take several times a prediction's memory.
         self.prediction_size = 4 * config.batch_size
 
+    @property
+    def plan(self) -> Plan:
+        """What the algorithm's batches hold."""
+        config, task = self.config, self.task
+        return Plan(
+            config.batch_size,
+            config.seed,
+            unlabelled=config.unlabelled_per_batch if task.num_unlabelled else 0,
+            with_partners=self.algorithm.needs_partners,
+            num_synthetic=task.num_synthetic,
+        )
+
     def init(self, train: Split) -> TrainState:
-        order = feed.epoch_order(self.config.seed, 0, len(train.labels))
+        order = epoch_order(self.config.seed, 0, len(train.labels))
         rows = order[: self.config.init_size(self.task)]
         batch = feed.as_batch(train.take(rows), rows)
         try:
@@ -162,14 +175,25 @@ class Compiled:
         batches = self.outputs(self.seeded(state), PixelInputs(images), self.prediction_size)
         return np.concatenate([outputs.checked().log_probs for _, outputs in batches])
 
-    def _of_each(self, apply: Callable[..., Any], stream: _Stream) -> Callable[..., Any]:
-        """`apply(key, state, batch)` as a function of a state and a whole split."""
-        batched = Batched(
-            lambda seeded, own: apply(_key(seeded[1], stream), seeded[0], feed.as_batch(*own))
-        )
+    def _of_each(
+        self, apply: Callable[..., Any], stream: _Stream, with_partners: bool = False
+    ) -> Callable[..., Any]:
+        """`apply(key, state, batch)` as a function of a state and a whole split.
+
+        Any partners come from that split.
+        """
+        plan = Plan(self.prediction_size, self.config.seed, with_partners=with_partners)
+
+        def of_batch(seeded: tuple[TrainState, Array], own: tuple[Any, Rows]) -> Any:
+            return apply(_key(seeded[1], stream), seeded[0], feed.with_companions(*own))
+
+        batched = Batched(of_batch)
 
         def of_split(state: TrainState, split: Split) -> Any:
-            own = split, np.arange(len(split.labels), dtype=np.int32)
+            every = np.arange(len(split.labels))[None]
+            rows = RowChooser(split.labels, plan).with_companions(every, range(1))
+            rows = jax.tree.map(lambda table: table[0].astype(np.int32), rows)
+            own = jax.tree.map(split.take, rows._replace(own=None))._replace(own=split), rows
             return batched.joined(self.seeded(state), own, self.prediction_size)
 
         return of_split
@@ -188,4 +212,4 @@ class Compiled:
             pixels = jnp.clip(jnp.round((images + 1) * 127.5), 0, 255).astype(jnp.uint8)
             return Split(pixels, label_probs.argmax(axis=1))  # type: ignore[arg-type]
 
-        return self._of_each(sample, _Stream.SAMPLE)
+        return self._of_each(sample, _Stream.SAMPLE, self.algorithm.needs_partners)

@@ -2,11 +2,9 @@
 
 import contextlib
 import itertools
-import sys
 from collections.abc import Iterator
 
 import jax
-from tqdm import tqdm
 
 from bda_jax import TrainState
 from bda_jax.metrics import classification_scores
@@ -15,6 +13,7 @@ from launch.runtime import devices, heap, hosts, stops
 from launch.runtime.console import notice
 from launch.training.compiled import Compiled
 from launch.training.loop import Figures, Monitor, finite
+from launch.training.progress import Progress
 from launch.training.sample_watch import SampleWatch
 from launch.workdir import checkpoints
 from launch.workdir.checkpoints import Snapshot
@@ -36,20 +35,12 @@ class WorkdirMonitor(Monitor):
         self._polls = itertools.cycle(range(_DISPATCHES_PER_POLL if hosts.several() else 1))
         self._step = step
         self._unsaved: Snapshot | None = None
-        self._shown: dict[str, str] = {}
-        self._bar = tqdm(
-            total=self._config.steps,
-            initial=step,
-            unit="step",
-            dynamic_ncols=True,
-            mininterval=0.2 if sys.stderr.isatty() else 15,
-            disable=not devices.is_writer(),
-        )
+        self._progress = Progress(self._config, compiled.task, step)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Defer signals. At the end, save the last pause, and exit if a signal has come."""
-        with stops.deferred(), contextlib.closing(self._logbook), self._saver, self._bar:
+        with stops.deferred(), contextlib.closing(self._logbook), self._saver, self._progress:
             yield
             self._save()
             self._saver.wait()
@@ -64,8 +55,7 @@ class WorkdirMonitor(Monitor):
 
     def wants_pause(self, state: TrainState, steps: range) -> bool:
         self._step, config = steps.stop, self._config
-        with contextlib.suppress(OSError):  # As in `notice`.
-            self._bar.update(len(steps))
+        self._progress.advance(len(steps))
         if any(map(self._is_due, (config.eval_every, config.log_every, config.checkpoint_every))):
             return True
         if next(self._polls):
@@ -99,7 +89,6 @@ class WorkdirMonitor(Monitor):
             log_probs = self._compiled.log_probs(state, self._val.images)
             scores = classification_scores(log_probs, self._val.labels)
             figures |= finite({f"val_{name}": score for name, score in scores.items()}, steps)
-            self._shown["val_error"] = f"{scores['error']:.2%}"
         if self._samples:
             figures |= self._samples.look(state, self._step)
         return figures
@@ -107,9 +96,7 @@ class WorkdirMonitor(Monitor):
     def _log(self, latest: Snapshot, figures: Figures) -> None:
         times = {"train_seconds": latest.train_seconds, "wall_seconds": latest.wall_seconds}
         self._logbook.write(self._step, figures | times)
-        if loss := figures.get("classifier_loss"):
-            self._shown["loss"] = f"{loss:.3f}"
-        self._bar.set_postfix(self._shown, refresh=False)
+        self._progress.show(self._step, figures)
 
     def _save(self) -> None:
         if self._unsaved and devices.is_writer():

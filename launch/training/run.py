@@ -14,6 +14,7 @@ from launch.runtime.console import UserError, notice
 from launch.training import loop
 from launch.training.compiled import Compiled
 from launch.training.monitor import WorkdirMonitor
+from launch.training.progress import parameter_counts
 from launch.training.stepper import Stepper
 from launch.workdir import checkpoints, logbook
 from launch.workdir.checkpoints import Snapshot
@@ -28,11 +29,11 @@ class Finished(NamedTuple):
 
 
 def _stepper(model: Compiled, data: Dataset) -> Stepper:
-    """Training sees the labelled images, and then the pool with the label -1."""
-    if data.pool is None:
+    """Training sees the labelled images, the pool with the label -1, and the synthetic images."""
+    further = [part.split for part in (data.pool, data.synthetic) if part is not None]
+    if not further:
         return Stepper(model, data.train.split)
-    pairs = zip(data.train.split, data.pool.split, strict=True)
-    return Stepper(model, Split(*map(np.concatenate, pairs)))
+    return Stepper(model, Split(*map(np.concatenate, zip(data.train.split, *further, strict=True))))
 
 
 def _warm_started(state: TrainState, source: Workdir) -> TrainState:
@@ -121,6 +122,7 @@ def train(record: Record, data: Dataset, workdir: Workdir | None, started: float
     start = start._replace(wall_seconds=wall_seconds)
     if workdir is None:
         return Finished(record, model, loop.train(stepper, start, config.steps, loop.Monitor()))
+    notice(parameter_counts(start.state))
     monitor = WorkdirMonitor(model, data, workdir, step)
     with monitor.watching():
         return Finished(record, model, loop.train(stepper, start, config.steps, monitor))

@@ -43,8 +43,7 @@ class Stepper:
 
     def __init__(self, model: Compiled, train: Split) -> None:
         self._model, self._config = model, model.config
-        unlabelled = model.config.unlabelled_per_batch if model.task.num_unlabelled else 0
-        self._batches = feed.choose(train, model.config.batch_size, model.config.seed, unlabelled)
+        self._batches = feed.choose(train, model.plan)
         self._by_count: dict[int, CompiledSteps] = {}
 
     def _compiled(self, count: int) -> CompiledSteps:

@@ -12,6 +12,7 @@ from launch.data import further, grouping, in_memory, listing, manifest, sources
 from launch.data.arrays import SPLITS, ImageForm, Source
 from launch.data.examples import Dataset, Description
 from launch.data.splits import Reading
+from launch.data.synthetic import with_synthetic
 from launch.runtime import console
 from launch.runtime.console import UserError, notice
 from launch.workdir.migrations import discoveries
@@ -54,9 +55,8 @@ class OwnData:
         return dataclasses.replace(self, config=moved)
 
     def _listing(self) -> str:
-        return (
-            "" if self.given.source else listing.digest([self.config.data, self.config.unlabelled])
-        )
+        names = self.config.data, self.config.unlabelled, self.config.synthetic_source
+        return "" if self.given.source else listing.digest(names)
 
     def _listed(self, data: Dataset) -> Dataset:
         return data._replace(description=data.description._replace(listing=self._listing()))
@@ -68,7 +68,8 @@ class OwnData:
             config.data, splits.columns_of(config), self.reading.needs_classes
         )
         data = self.reading.divide(config, source, form, grouping.of_source)
-        return self._listed(further.with_pool(data, config, self.given.pool, source.pool))
+        data = further.with_pool(data, config, self.given.pool, source.pool)
+        return self._listed(with_synthetic(data, config))
 
     def _rediscover(self, begun: Begun) -> Dataset | None:
         """Find the data that the run had, if a release's way of guessing still gives them."""
@@ -88,7 +89,7 @@ class OwnData:
         except ValueError:
             raise UserError(_DAMAGED) from None
         config, form, names = self.config, described.form, described.class_names
-        labelled = [row for row in rows if row.split != manifest.POOL]
+        labelled = [row for row in rows if row.split in SPLITS]
         whole = manifest.load(labelled, config.data, form, names)
         parts = [whole.take(np.array([row.split == x for row in labelled], bool)) for x in SPLITS]
         if splits.fingerprint(parts) != described.fingerprint:
@@ -96,10 +97,14 @@ class OwnData:
         train, val, test = parts
         data = Dataset(train, val, test, described, source_digests=whole.digests)
         unlabelled = [row for row in rows if row.split == manifest.POOL]
-        if not (with_pool and unlabelled):
-            return data
-        pool = manifest.load(unlabelled, config.unlabelled or config.data, form, names)
-        return data._replace(pool=pool)
+        if with_pool and unlabelled:
+            pool = manifest.load(unlabelled, config.unlabelled or config.data, form, names)
+            data = data._replace(pool=pool)
+        synthetic = [row for row in rows if row.split == manifest.SYNTHETIC]
+        if with_pool and synthetic:
+            samples = manifest.load(synthetic, config.synthetic_source, form, names)
+            data = data._replace(synthetic=samples)
+        return data
 
     def resume(self) -> Dataset:
         """Read the data of a run that goes on.
@@ -111,13 +116,15 @@ class OwnData:
         assert begun is not None
         if begun.manifest and not self.given.source and begun.data.listing in ("", self._listing()):
             return self._listed(self._load(begun.data, begun.manifest, with_pool=True))
-        found = self._rediscover(begun)
-        return self._listed(found) if found else self.discover(begun.data.form)
+        if found := self._rediscover(begun):
+            return self._listed(with_synthetic(found, self.config))
+        return self.discover(begun.data.form)
 
     def reload(self, with_pool: bool, on_rediscovery: Callable[[Dataset], Dataset]) -> Dataset:
         """Read the data of a run as it had them, or raise.
 
         Args:
+            with_pool: Also read the unlabelled and the synthetic images, which only training needs.
             on_rediscovery: Completes and keeps the data of a workdir that has no examples.csv.
         """
         begun, source = self.begun, self.config.data
@@ -142,4 +149,6 @@ class OwnData:
         )
         if with_pool and not found.has_pool_of(begun.data):
             raise UserError("The unlabelled images have changed since the run.")
+        if with_pool:
+            found = with_synthetic(found, self.config)
         return on_rediscovery(found)

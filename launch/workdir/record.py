@@ -21,7 +21,7 @@ from launch.workdir.migrations import records as former_records
 from launch.workdir.migrations import settings as former_settings
 
 FORMAT_VERSION = 4
-SOURCES = "data", "unlabelled"
+SOURCES = "data", "unlabelled", "synthetic"
 _INTERVALS = {"log_every", "eval_every", "checkpoint_every"}
 _PINS = {"backbone_revision", "backbone_config_sha256"}
 _LIBRARIES = ("bda-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
@@ -57,6 +57,7 @@ class Record(NamedTuple):
             dtype=self.choice.config.compute_dtype(self.platform),
             axis_name=devices.AXIS,
             num_unlabelled=self.data.num_unlabelled,
+            num_synthetic=self.data.num_synthetic,
             first_steps=self.first_steps,
             class_names=self.data.class_names,
         )
@@ -105,9 +106,13 @@ class Parsed(NamedTuple):
         return Choice(self.name, kind(**settings), code_file, Path(self.original_file))
 
 
+def _sources(chosen: Choice) -> dict[str, str]:
+    return {name: value for name, value in vars(chosen.config).items() if name in SOURCES}
+
+
 def located(chosen: Choice) -> Choice:
     """With its data and weights named in a way that holds from any working directory."""
-    paths: Any = {name: sources.canonical(getattr(chosen.config, name)) for name in SOURCES}
+    paths: Any = {name: sources.canonical(source) for name, source in _sources(chosen).items()}
     return chosen._replace(config=dataclasses.replace(chosen.config.pinned(), **paths))
 
 
@@ -171,7 +176,7 @@ def _check(saved: dict[str, Any], data: Description) -> None:
 
 def as_json(record: Record, workdir: Path) -> dict[str, Any]:
     chosen, data = record.choice, record.data._asdict()
-    relative = {name: places.relative(getattr(chosen.config, name), workdir) for name in SOURCES}
+    relative = {name: places.relative(source, workdir) for name, source in _sources(chosen).items()}
     return {
         "format_version": FORMAT_VERSION,
         "first_format_version": record.first_format_version,
@@ -258,4 +263,7 @@ def data_differences(saved: Record, now: Description) -> list[str]:
     if saved.data.unlabelled_fingerprint != now.unlabelled_fingerprint:
         counts = f"{saved.data.num_unlabelled:,}, and are now {now.num_unlabelled:,}"
         return [f"the unlabelled images differ (there were {counts})"]
+    if saved.data.synthetic_fingerprint != now.synthetic_fingerprint:
+        counts = f"{saved.data.num_synthetic:,}, and are now {now.num_synthetic:,}"
+        return [f"the synthetic images or their labels differ (there were {counts})"]
     return []

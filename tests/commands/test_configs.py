@@ -350,7 +350,7 @@ def test_a_dispatch_of_gp_steps_lowers_for_accelerators(depth, stripes):
     data = splits.load(config)
     model, batches = (
         Compiled(config, Record.new(Choice("", config), data.description).task),
-        feed.choose(data.train.split, 32, 0),
+        feed.choose(data.train.split, model.plan),
     )
     inputs = model.init(data.train.split), batches.shared, batches.inputs(range(10))
     traced = jax.jit(model.compile_steps(batches, 10)).trace(*inputs)

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from launch import configs
-from launch.data import feed, further, limits, splits
+from launch.data import further, limits, splits
+from launch.data.batch_rows import rows_of
 from launch.runtime.console import UserError
 from tests import tiny
 
@@ -227,7 +228,7 @@ def test_data_sorted_by_class_is_mixed_in_every_split_and_batch(saved):
     data = load(saved(y_train=np.repeat([0, 1, 2], 20), x_test=None, y_test=None), val_size=6)
     counts = [np.bincount(split.labels).tolist() for split in data[:3]]
     assert counts == [[14] * 3, [2] * 3, [4] * 3]
-    batches = data.train.labels[feed.rows_of(range(6), 14, 42, seed=0)]
+    batches = data.train.labels[rows_of(range(6), 14, 42, seed=0)]
     assert all(len(set(batch)) == 3 for batch in batches)
     assert not np.array_equal(batches[:3], batches[3:])
 
@@ -280,8 +281,8 @@ def test_the_shipped_sample():
 
 @pytest.mark.parametrize(("count", "batch_size"), [(30, 7), (3, 7)])
 def test_every_epoch_is_a_fresh_shuffle_of_all_images(count, batch_size):
-    rows = feed.rows_of(range(count), batch_size, count, seed=0)
+    rows = rows_of(range(count), batch_size, count, seed=0)
     epochs = rows.reshape(batch_size, count)
     assert (np.sort(epochs) == np.arange(count)).all()
     assert len(np.unique(epochs, axis=0)) > 3
-    np.testing.assert_array_equal(feed.rows_of(range(1, 3), batch_size, count, seed=0), rows[1:3])
+    np.testing.assert_array_equal(rows_of(range(1, 3), batch_size, count, seed=0), rows[1:3])

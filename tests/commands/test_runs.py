@@ -34,7 +34,7 @@ def tiny_model(stripes, **settings):
 
 
 def lowered_step(model, data):
-    batches = feed.choose(data.train.split, 10, model.config.seed)
+    batches = feed.choose(data.train.split, model.plan)
     inputs = model.template(), batches.shared, batches.inputs(range(1))
     return model.compile_steps(batches).lower(*inputs).as_text()
 

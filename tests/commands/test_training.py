@@ -13,6 +13,7 @@ from tensorboardX.proto.event_pb2 import Event
 from launch import configs, evaluate, predict, predictor, sample
 from launch.configs.choice import Choice
 from launch.data import feed, splits
+from launch.data.batch_rows import Plan
 from launch.runtime import devices
 from launch.runtime.console import UserError
 from launch.training import loop
@@ -282,7 +283,7 @@ def test_the_step_compiles_once_donates_its_state_and_needs_no_host(
     finals = []
     for limit, count in (10**6, 1), (10**6, 3), (0, 3):
         monkeypatch.setattr(devices, "resident_bytes", lambda limit=limit: limit)
-        batches = feed.choose(data.train.split, 10, 0)
+        batches = feed.choose(data.train.split, Plan(10, 0))
         advance = model.compile_steps(batches, count)
         state = devices.replicate(model.init(data.train.split))
         donated, _ = state, _ = advance(state, batches.shared, batches.inputs(range(count)))

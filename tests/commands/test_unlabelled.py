@@ -7,8 +7,7 @@ import pytest
 
 from launch import configs, estimator
 from launch.configs.choice import Choice
-from launch.data import feed
-from launch.data.arrays import Split
+from launch.data.batch_rows import Plan, RowChooser
 from launch.runs import run
 from launch.runtime.console import UserError
 from tests import tiny
@@ -28,9 +27,9 @@ def test_a_source_lends_the_training_images_that_the_run_does_not_have(stripes):
     given = tiny.arrays()["x_train"]
     assert sorted(x.tobytes() for x in np.concatenate(parts)) == sorted(x.tobytes() for x in given)
 
-    both = Split(None, np.append(data.train.labels, data.pool.labels))
-    (rows,) = feed._table(range(7), both, 10, 0, 6)
-    assert (both.labels[rows[:, :4]] >= 0).all()
+    labels = np.append(data.train.labels, data.pool.labels)
+    rows = RowChooser(labels, Plan(10, 0, unlabelled=6))(range(7)).own
+    assert (labels[rows[:, :4]] >= 0).all()
     assert sorted(rows[:, 4:].ravel()) == list(range(12, 54))
 
 

@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 from bda_jax import (
     Batch,
     Classifier,
+    Partners,
     algorithms,
     augmentations,
     gp,
@@ -32,6 +33,12 @@ pytestmark = pytest.mark.usefixtures("eight_devices")
 AXIS = "devices"
 
 
+def with_companions(batch):
+    partners = Partners(batch.images[:, ::-1], -batch.images, jnp.ones_like(batch.labels))
+    synthetic = batch._replace(images=batch.images[:, :, ::-1], labels=batch.ids % 2)
+    return batch._replace(partners=partners, synthetic=synthetic)
+
+
 def padded(batch, count):
     """Padding that would show wherever it leaked."""
     extra = -len(batch.labels) % count
@@ -41,6 +48,7 @@ def padded(batch, count):
         jnp.zeros(extra, bool),
         jnp.zeros(extra, int),
     )
+    filler = with_companions(filler)
     return jax.tree.map(lambda *parts: jnp.concatenate(parts), batch, filler)
 
 
@@ -59,7 +67,7 @@ def under_shard_map(step, count):
 def assert_same_update(make, count, size, spreads=(under_pmap, under_shard_map), labelled=None):
     key, batch = jax.random.key(1), tiny.batch(size)
     batch = batch._replace(labels=batch.labels.at[labelled or size :].set(-1))
-    alone = make(None)
+    alone, batch = make(None), with_companions(batch)
     state = tiny.widened(alone.init(key, batch))
     expected = jax.jit(alone.step)(key, state, batch)
     assert jax.tree.leaves(expected[0].classifier.params)[0].dtype == jnp.float64
@@ -83,6 +91,33 @@ def assert_same_update(make, count, size, spreads=(under_pmap, under_shard_map),
 )
 def test_four_devices_give_one_devices_update(float64, method, options, size):
     assert_same_update(lambda axis: tiny.algorithm(method, axis, **options), 4, size)
+
+
+@pytest.mark.slow
+def test_recombined_outside_samples(float64):
+    generator = warps.warp_generator(tiny.CLASSES, recombines=True)
+
+    def make(axis):
+        algorithm = tiny.algorithm("gmcem", axis, generator=generator, synthetic_weight=1.0)
+        return algorithms.with_outside_samples(algorithm, synthetic_weight=1.0, axis_name=axis)
+
+    assert 0 < assert_same_update(make, 4, 10)["synthetic_used"] < 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("delay", [0, 1])
+def test_a_buffer_of_a_frozen_generators_samples(float64, delay):
+    def make(axis):
+        generator = algorithms.with_sample_buffer(
+            tiny.generator(axis)._replace(is_frozen=True),
+            num_classes=tiny.CLASSES,
+            per_class=5,
+            refill_every=2,
+            axis_name=axis,
+        )
+        return tiny.algorithm("gmcem", axis, generator=generator, synthetic_delay=delay)
+
+    assert_same_update(make, 4, 10)
 
 
 @pytest.mark.slow

@@ -19,6 +19,7 @@ from bda_jax import (
     warps,
 )
 from bda_jax.algorithms.held_out_authentication import held_out_loss
+from bda_jax.warps import distribution
 from tests import tiny
 from tests.marks import slow
 
@@ -34,8 +35,10 @@ INDIFFERENT = Classifier(
 
 def only(params, name, share):
     """Every range all but nil, but for one at `share` of the prior's, and no mirror images."""
-    shares = np.where(np.array(list(warps._PRIOR)) == name, share, 1e-9)
-    return warps.Warps(jnp.log(shares / warps._INITIAL_SCALE), params.by_class, params.flip - 9)
+    shares = np.where(np.array(list(distribution.AMOUNTS)) == name, share, 1e-9)
+    return warps.Warps(
+        jnp.log(shares / distribution._INITIAL_SCALE), params.by_class, params.flip - 9
+    )
 
 
 def draw(generator, params, image, step=0):

@@ -1,0 +1,130 @@
+"""An outside generator's labelled samples, with the E-step that infers their true labels."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from bda_jax._core.checks import fraction_schedule
+from bda_jax._core.parallel import batch_mean, device_mean, fold_keys, image_keys
+from bda_jax.algorithms import learning
+from bda_jax.algorithms.learning import Stream
+from bda_jax.interfaces import (
+    Algorithm,
+    Batch,
+    LabelProbs,
+    Labels,
+    Mask,
+    Metrics,
+    Scalar,
+    TrainState,
+)
+
+_EM_ITERATIONS = 20
+_MOMENTUM = 0.9
+_TEMPERATURE = 0.5
+_LEAST_RATE = 1e-3
+_INITIAL_RATE = 0.99
+"""A classifier that knows nothing leaves EM where it starts, and labels must earn their trust."""
+_USABLE_RATES = 0.7, 0.95
+"""Between these the samples' weight falls to 0. A classifier that labels them alone goes astray."""
+
+
+def label_posterior(log_probs: Float[Array, "B K"], labels: Labels, rate: Scalar) -> LabelProbs:
+    """Return q(t | x, y), proportional to p(t | x) ((1 - e) [t = y] + e / K).
+
+    That is the true label t of an image whose given label y is uniformly random at the `rate` e.
+    """
+    num_classes = log_probs.shape[1]
+    is_given = labels[:, None] == jnp.arange(num_classes)
+    return jax.nn.softmax(log_probs + jnp.log((1 - rate) * is_given + rate / num_classes))
+
+
+def random_label_rate(
+    log_probs: Float[Array, "B K"], labels: Labels, mask: Mask, axis_name: str | None = None
+) -> Scalar:
+    """Return the e that maximises sum_n log((1 - e) p(y_n | x_n) + e / K), by EM."""
+    given = jnp.exp(jnp.take_along_axis(log_probs, labels[:, None], axis=1)[:, 0])
+    if axis_name is not None:
+        # One round trip between the devices, in place of one for each iteration.
+        given, mask = jax.lax.all_gather((given, mask), axis_name, tiled=True)
+
+    def improved(_: Any, rate: Scalar) -> Scalar:
+        by_chance = rate / log_probs.shape[1]
+        is_random = by_chance / (by_chance + (1 - rate) * given)
+        return jnp.clip(batch_mean(is_random, mask, None), _LEAST_RATE, 1 - _LEAST_RATE)
+
+    start = jnp.full_like(given, _INITIAL_RATE, shape=())
+    return device_mean(jax.lax.fori_loop(0, _EM_ITERATIONS, improved, start), axis_name)
+
+
+def _replaced(batch: Batch, samples: Batch, is_replaced: Bool[Array, " B"]) -> Batch:
+    """Return `batch` with those rows from `samples`."""
+
+    def pick(is_chosen: Array, chosen: Array, other: Array) -> Array:
+        return jnp.where(jnp.expand_dims(is_chosen, range(1, other.ndim)), chosen, other)
+
+    images, labels, mask, ids = (
+        pick(is_replaced, *pair) for pair in zip(samples[:4], batch[:4], strict=True)
+    )
+    partners = batch.partners
+    if partners is not None:
+        # A row's partner is of the real image's class, which a sample may turn out not to have.
+        same_class = pick(labels == batch.labels, partners.same_class, images)
+        partners = partners._replace(same_class=same_class)
+    return Batch(images, labels, mask, ids, partners)
+
+
+def with_outside_samples(
+    algorithm: Algorithm,
+    *,
+    synthetic_weight: optax.ScalarOrSchedule = 0.75,
+    axis_name: str | None = None,
+) -> Algorithm:
+    """`algorithm`, whose step first puts samples of `batch.synthetic` in place of real images.
+
+    A row is replaced with probability w, so the expected loss is equation 12's two means,
+
+        (1 - w) (1/N) sum_n l_C(t_n | x_n) + w (1/M) sum_m l_C(t_m | x_m).
+
+    A sample's given label is taken to be random at a rate e, which is the running mean of each
+    batch's `random_label_rate` under the classifier. The E-step draws its true label t_m from
+    `label_posterior`, sharpened to a temperature of 1/2, and multiplies w by that posterior's
+    largest probability. w also falls to 0 as e rises from 0.7 to 0.95, so labels that say nothing
+    about their images are never learned. e is kept with the classifier's optimiser state.
+
+    Args:
+        synthetic_weight: w, or a schedule of the step.
+    """
+    weight = fraction_schedule("synthetic_weight", synthetic_weight)
+
+    def init(key: PRNGKeyArray, batch: Batch) -> TrainState:
+        return learning.keeping(algorithm.init(key, batch), jnp.float32(_INITIAL_RATE))
+
+    def step(key: PRNGKeyArray, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        if (samples := batch.synthetic) is None:
+            raise ValueError("expected a batch with `synthetic` samples")
+        state, rate = learning.kept(state)
+        own = jax.random.fold_in(key, state.step)
+        keys = fold_keys(image_keys(own, len(batch.labels), axis_name), Stream.OUTSIDE_SAMPLE)
+        mask = samples.mask & batch.mask
+
+        log_p = algorithm.predict(own, state, samples.images)
+        latest = random_label_rate(log_p, samples.labels, mask, axis_name)
+        rate += (1 - _MOMENTUM) * (latest.astype(rate.dtype) - rate)
+        posterior = label_posterior(log_p, samples.labels, rate)
+        logits = jnp.log(posterior) / _TEMPERATURE
+        drawn = jax.vmap(jax.random.categorical)(fold_keys(keys, 0), logits)
+
+        usable = jnp.interp(rate, jnp.array(_USABLE_RATES), jnp.array([1, 0]))
+        uniform = jax.vmap(jax.random.uniform)(fold_keys(keys, 1))
+        is_used = mask & (uniform < weight(state.step) * usable * posterior.max(axis=1))
+        samples = samples._replace(labels=drawn.astype(batch.labels.dtype))
+        state, metrics = algorithm.step(key, state, _replaced(batch, samples, is_used))
+        used = batch_mean(is_used.astype(rate.dtype), batch.mask, axis_name)
+        metrics |= {"random_label_rate": rate, "synthetic_used": used}
+        return learning.keeping(state, rate), metrics
+
+    return algorithm._replace(init=init, step=step)
