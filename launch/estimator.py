@@ -1,6 +1,7 @@
 """Any config as a scikit-learn classifier of images, or a detector of anomalies in them."""
 
 import contextlib
+import functools
 import numbers
 import signal
 from collections.abc import Iterator, Mapping
@@ -195,8 +196,8 @@ class ImageClassifier(ClassifierMixin, _Estimator):
         audit.require_folds(folds)
         predictor, given = self._fitted, _parted(X, y, groups)
         remedy = " An audit needs the images and labels of `fit`, in the same order."
-        data = predictor.own_data(remedy, given=Given(given.source, given.pool))
-        found = audit.audit(predictor.model, data, folds, lambda: data)
+        read = functools.partial(predictor.own_data, remedy, given=Given(given.source, given.pool))
+        found = audit.audit(predictor.model, read(), folds, lambda: read(with_pool=True))
         of_name = dict(zip(predictor.class_names, self.classes_, strict=True))
 
         def as_parted(names: np.ndarray) -> np.ndarray:

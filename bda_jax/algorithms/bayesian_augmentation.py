@@ -81,8 +81,9 @@ def gmcem(
             whole number, such as 1/4.
         synthetic_weight: w, or a schedule of the step. Equation 12 is 0.5, up to scale; pooling
             all images is M / (N + M). At a constant 1, the classifier is trained on samples only.
-        synthetic_delay: The first steps, in which w is 0 and the classifier sees no samples. A
-            generator that is frozen, or has its own loss, then draws none.
+        synthetic_delay: The first steps, in which w is 0. The classifier then skips the samples,
+            unless "score_function" needs their losses, and a generator that is frozen, or has its
+            own loss, draws none.
         generator_averaging: For "own_loss", draw the samples from a moving average of the
             generator's weights, with this decay.
         penalty_weight: Times the penalty. At 1/k, an image's samples count as k observations.

@@ -43,9 +43,15 @@ def label_posterior(log_probs: Float[Array, "B K"], labels: Labels, rate: Scalar
 
 
 def random_label_rate(
-    log_probs: Float[Array, "B K"], labels: Labels, mask: Mask, axis_name: str | None = None
+    log_probs: Float[Array, "B K"],
+    labels: Labels,
+    mask: Mask,
+    *,
+    start: Scalar | float = 0.5,
+    iterations: int = 500,
+    axis_name: str | None = None,
 ) -> Scalar:
-    """Return the e that maximises sum_n log((1 - e) p(y_n | x_n) + e / K), by EM."""
+    """Return the e that maximises sum_n log((1 - e) p(y_n | x_n) + e / K), by EM from `start`."""
     given = jnp.exp(jnp.take_along_axis(log_probs, labels[:, None], axis=1)[:, 0])
     if axis_name is not None:
         # One round trip between the devices, in place of one for each iteration.
@@ -56,8 +62,8 @@ def random_label_rate(
         is_random = by_chance / (by_chance + (1 - rate) * given)
         return jnp.clip(batch_mean(is_random, mask, None), _LEAST_RATE, 1 - _LEAST_RATE)
 
-    start = jnp.full_like(given, _INITIAL_RATE, shape=())
-    return device_mean(jax.lax.fori_loop(0, _EM_ITERATIONS, improved, start), axis_name)
+    first = jnp.zeros_like(given, shape=()) + start
+    return device_mean(jax.lax.fori_loop(0, iterations, improved, first), axis_name)
 
 
 def _replaced(batch: Batch, samples: Batch, is_replaced: Bool[Array, " B"]) -> Batch:
@@ -112,7 +118,9 @@ def with_outside_samples(
         mask = samples.mask & batch.mask
 
         log_p = algorithm.predict(own, state, samples.images)
-        latest = random_label_rate(log_p, samples.labels, mask, axis_name)
+        latest = random_label_rate(
+            log_p, samples.labels, mask, start=rate, iterations=_EM_ITERATIONS, axis_name=axis_name
+        )
         rate += (1 - _MOMENTUM) * (latest.astype(rate.dtype) - rate)
         posterior = label_posterior(log_p, samples.labels, rate)
         logits = jnp.log(posterior) / _TEMPERATURE

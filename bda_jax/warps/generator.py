@@ -70,6 +70,8 @@ def warp_generator(
 
     def choose(params: Warps, state: ModelState, keys: Keys, labels: Labels) -> Choice:
         shares = Shares(*(schedule(state["step"]) for schedule in schedules))
+        if "is_trained" in state:
+            shares = shares._replace(mixed=0)
         choose_each = jax.vmap(choices.choose, (None, None, 0, 0))
         return choose_each(jax.lax.stop_gradient(params), shares, keys, labels)
 
@@ -112,7 +114,8 @@ def warp_generator(
         return images, label_probs, regulariser, {"step": state["step"] + 1}
 
     def apply_trained(params: Warps, state: ModelState, *inputs: Any) -> Any:
-        return apply(params, {"step": 0 * state["step"]}, *inputs)
+        """These samples are shown and saved under one label each, so none is mixed."""
+        return apply(params, {"step": 0 * state["step"], "is_trained": True}, *inputs)
 
     def log_prob(
         params: Warps, state: ModelState, keys: Keys, labels: Labels, real_batch: Batch

@@ -103,8 +103,7 @@ def used_values(config: "GmcemBaseConfig", task: Task) -> dict[str, Any]:
     if config.generator == "warp" and config.recombine:
         used["recombined_share"] = strength**0.5
     if task.num_synthetic:
-        pooled = task.num_synthetic / (task.num_synthetic + task.num_train)
-        used["outside_weight"] = min(config.outside_weight * strength**0.5, pooled)
+        used["outside_weight"] = config.outside_weight * strength**0.5
     return used
 
 
@@ -168,14 +167,21 @@ def _ramped(config: GmcemSettings, weight: float, task: Task) -> optax.ScalarOrS
 def make_algorithm(config: "GmcemBaseConfig", task: Task) -> Algorithm:
     """GMCEM, from the classifier, optimisers, generator and authenticator of the other hooks.
 
-    `synthetic` images take the place of a generator from noise. Warps treat them as real ones.
+    `synthetic` images take the place of a built-in generator from noise.
     """
+    is_built_in = type(config).make_generator is make_generator
+    if task.num_synthetic and is_built_in and config.generator != "warp":
+        return _without_generator(config, task)
+    return _gmcem(config, task)
+
+
+def with_synthetic(config: "GmcemBaseConfig", algorithm: Algorithm, task: Task) -> Algorithm:
+    """Make `algorithm` learn from the run's synthetic images too, if it has any."""
     if not task.num_synthetic:
-        return _gmcem(config, task)
+        return algorithm
+    weight = base.decaying(config.used_values(task)["outside_weight"], task)
     return algorithms.with_outside_samples(
-        _gmcem(config, task) if config.generator == "warp" else _without_generator(config, task),
-        synthetic_weight=base.decaying(config.used_values(task)["outside_weight"], task),
-        axis_name=task.axis_name,
+        algorithm, synthetic_weight=weight, axis_name=task.axis_name
     )
 
 

@@ -1,7 +1,7 @@
 """The methods that train a generator.
 
-Each config is a classifier's config with a method's settings, which are fields and nothing else.
-Its body names the functions that serve as its hooks.
+Each config is a classifier's config with a method's settings. A class's body names the functions
+that serve as its hooks. The classifier's config is GMCEM's first base, so that its defaults hold.
 """
 
 import dataclasses
@@ -62,14 +62,15 @@ class GmcemBaseConfig(gmcem.GmcemSettings, Config):
         return self.synthetic
 
     def wrap_algorithm(self, algorithm: Algorithm, task: Task) -> Algorithm:
-        return gmcem.flip_averaged(self, super().wrap_algorithm(algorithm, task), task)
+        algorithm = super().wrap_algorithm(gmcem.with_synthetic(self, algorithm, task), task)
+        return gmcem.flip_averaged(self, algorithm, task)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GmcemConfig(GmcemBaseConfig, NetworkConfig):
+class GmcemConfig(NetworkConfig, GmcemBaseConfig):
     """Bayesian data augmentation with a neural classifier. The defaults are the paper's."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GmcemGPConfig(GmcemBaseConfig, GPConfig):
+class GmcemGPConfig(GPConfig, GmcemBaseConfig):
     """Bayesian data augmentation with a convolutional GP as the classifier."""

@@ -57,12 +57,15 @@ class _ByClass:
         order = np.argsort(labels, kind="stable")
         self._labels, self._rows = labels[order], first + order
 
+    def counts(self, wanted: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self._labels, wanted + 1) - np.searchsorted(self._labels, wanted)
+
     def __call__(
         self, wanted: np.ndarray, uniform: np.ndarray, otherwise: np.ndarray
     ) -> np.ndarray:
-        start, stop = (np.searchsorted(self._labels, wanted, side) for side in ("left", "right"))
-        places = start + (uniform * (stop - start)).astype(int)
-        return np.where(stop > start, self._rows.take(places, mode="clip"), otherwise)
+        counts = self.counts(wanted)
+        places = np.searchsorted(self._labels, wanted) + (uniform * counts).astype(int)
+        return np.where(counts > 0, self._rows.take(places, mode="clip"), otherwise)
 
 
 class RowChooser:
@@ -96,6 +99,11 @@ class RowChooser:
             other = (of_all * self._num_labelled).astype(int)
             rows = rows._replace(same_class=self._real(labels, of_class, own), other=other)
         if self._plan.num_synthetic:
-            synthetic = self._synthetic(labels, uniform(_SYNTHETIC, 1)[0], np.array(PADDING))
-            rows = rows._replace(synthetic=synthetic)
+            of_class, offers = uniform(_SYNTHETIC, 2)
+            synthetic = self._synthetic(labels, of_class, np.array(PADDING))
+            # A class's few samples must not be seen more often than its real images were.
+            made, real = self._synthetic.counts(labels), self._real.counts(labels)
+            rows = rows._replace(
+                synthetic=np.where(offers * (made + real) < made, synthetic, PADDING)
+            )
         return rows

@@ -7,7 +7,7 @@ import numpy as np
 from bda_jax.metrics import copies
 from launch.configs import RunConfig
 from launch.data import labels, sources
-from launch.data.arrays import Columns
+from launch.data.arrays import GUESSED, Columns
 from launch.data.examples import Dataset, Examples
 from launch.data.preparation import prepared_like
 from launch.runtime.console import UserError, notice
@@ -16,7 +16,9 @@ from launch.runtime.console import UserError, notice
 def _read(config: RunConfig, data: Dataset) -> Examples:
     """The source's training split, or its only one, with its classes matched by name."""
     name, like = config.synthetic_source, data.description
-    source = sources.read(name, Columns(config.file_column, config.label_column))
+    path = sources.locate(name)
+    columns = Columns(config.file_column, config.label_column)
+    source = sources.read(name, columns if path and sources.is_table(path) else GUESSED)
     if len(source.splits) > 1 and "train" not in source.splits:
         raise UserError(f"{name} has no training split, only {', '.join(source.splits)}.")
     raw = source.splits.get("train") or next(iter(source.splits.values()))
@@ -28,9 +30,9 @@ def _read(config: RunConfig, data: Dataset) -> Examples:
 def _copies_real_image(offered: Examples, config: RunConfig, data: Dataset) -> np.ndarray:
     """Whether each is one of the run's own images, or a near copy of one that is held out."""
     is_copy = np.isin(offered.digests, data.column("digests"))
-    held_out = np.concatenate([data.val.images, data.test.images])
+    held_out = Examples.joined([data.val, data.test])
     if config.near_copies and len(held_out):
-        groups = copies.pixel_copies(np.concatenate([held_out, offered.images]))
+        groups = copies.pixel_copies(*Examples.joined([held_out, offered]).split)
         is_copy |= np.isin(groups[len(held_out) :], groups[: len(held_out)])
     return is_copy
 

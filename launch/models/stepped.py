@@ -44,7 +44,7 @@ def _without_generator(config: Config, arrays: Arrays) -> Config:
     def refuse(*_: Any) -> Any:
         raise NotImplementedError("a prediction draws no samples")
 
-    stand_in = Generator(lambda key, batch: (params, {}), refuse, log_prob=refuse)
+    stand_in = Generator(lambda key, batch: (params, {}), refuse, is_frozen=True)
     changed = copy.copy(config)
     vars(changed)["make_generator"] = lambda task: stand_in
     return changed

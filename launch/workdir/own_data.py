@@ -114,7 +114,9 @@ class OwnData:
         """
         begun = self.begun
         assert begun is not None
-        if begun.manifest and not self.given.source and begun.data.listing in ("", self._listing()):
+        is_unchanged = not self.given.source and begun.data.listing in ("", self._listing())
+        is_unchanged &= bool(begun.data.num_synthetic) == bool(self.config.synthetic_source)
+        if begun.manifest and is_unchanged:
             return self._listed(self._load(begun.data, begun.manifest, with_pool=True))
         if found := self._rediscover(begun):
             return self._listed(with_synthetic(found, self.config))

@@ -348,10 +348,8 @@ def test_a_dispatch_of_gp_steps_lowers_for_accelerators(depth, stripes):
         "mnist_tick", data=str(stripes), depth=depth, num_inducing=8, patch_size=(3,)
     )
     data = splits.load(config)
-    model, batches = (
-        Compiled(config, Record.new(Choice("", config), data.description).task),
-        feed.choose(data.train.split, model.plan),
-    )
+    model = Compiled(config, Record.new(Choice("", config), data.description).task)
+    batches = feed.choose(data.train.split, model.plan)
     inputs = model.init(data.train.split), batches.shared, batches.inputs(range(10))
     traced = jax.jit(model.compile_steps(batches, 10)).trace(*inputs)
     for platform in "cuda", "tpu":
@@ -399,3 +397,11 @@ def test_warps_are_as_harsh_as_the_run_is_repetitive(passes, deformed, mixed, pe
     for name, first in ("deformed_share", deformed), ("mixed_share", mixed):
         shares = [float(given[name](run * task.schedule_steps)) for run in (0, 1, 2)]
         assert shares == pytest.approx([first, 0.4 * first, 0.4 * first], rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "alone"),
+    [(configs.GmcemConfig, configs.NetworkConfig), (configs.GmcemGPConfig, configs.GPConfig)],
+)
+def test_a_classifier_keeps_its_defaults_inside_gmcem(kind, alone):
+    assert vars(alone()).items() <= vars(kind()).items()

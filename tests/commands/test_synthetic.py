@@ -32,8 +32,8 @@ def write_folder(folder, images, labels):
     return folder
 
 
-def loaded(real, synthetic=""):
-    config = configs.named("small_gmcem_warp", data=str(real), synthetic=str(synthetic))
+def loaded(real, synthetic="", **settings):
+    config = configs.named("small_gmcem_warp", data=str(real), synthetic=str(synthetic), **settings)
     return run.load_data(Choice("small_gmcem_warp", config), None)
 
 
@@ -47,6 +47,15 @@ def test_classes_match_by_name_and_no_split_changes(real, tmp_path):
     (tmp_path / "made" / "middle").rename(tmp_path / "made" / "midle")
     with pytest.raises(UserError, match=r"'midle', which has no training image.*middle"):
         loaded(real, tmp_path / "made")
+
+
+def test_the_real_tables_columns_do_not_apply_to_a_folder(tmp_path):
+    images, labels = tiny.stripes(30)
+    write_folder(tmp_path / "real", images, labels)
+    rows = (f"real/{NAMES[k]}/{row}.png,{NAMES[k]},x" for row, k in enumerate(labels))
+    (tmp_path / "real.csv").write_text("\n".join(["file,place,other", *rows]))
+    made = write_folder(tmp_path / "made", *tiny.stripes(6, seed=5))
+    assert len(loaded(tmp_path / "real.csv", made, label_column="place").synthetic) == 6
 
 
 def test_copies_of_real_images_are_left_out(tmp_path):
@@ -76,15 +85,15 @@ def test_each_row_gets_partners_from_all_real_images_and_a_sample_of_its_class()
     assert set(same_class[:, :3].ravel()) == set(other.ravel()) == set(range(30))
     np.testing.assert_array_equal(labels[same_class], labels[own])
     np.testing.assert_array_equal(same_class[:, 3], own[:, 3])
-    has_sample = np.isin(labels[own], [0, 1])
+    has_sample = synthetic >= 0
+    assert has_sample[np.isin(labels[own], [0, 1])].mean() == pytest.approx(20 / 30, abs=0.06)
     assert set(synthetic[has_sample]) == set(range(35, 75))
-    assert (synthetic[~has_sample] == -1).all()
     np.testing.assert_array_equal(labels[synthetic[has_sample]], labels[own[has_sample]])
     np.testing.assert_array_equal(chooser(range(7, 9)), np.array(chooser(range(9)))[:, 7:])
 
 
 @pytest.mark.parametrize("config", ["small_gmcem", slow("small_gmcem_warp")])
-def test_a_run_learns_from_them_and_shows_the_mislabelled(real, tmp_path, config):
+def test_a_run_uses_them_and_shows_the_mislabelled(real, tmp_path, config):
     images, labels = tiny.stripes(90, seed=5)
     labels[:3] = 1, 2, 0
     made, workdir = write_folder(tmp_path / "made", images, labels), tmp_path / "run"
@@ -106,3 +115,19 @@ def test_a_run_learns_from_them_and_shows_the_mislabelled(real, tmp_path, config
     model = predictor.load(workdir)
     assert len(model.own_data().train) == 54
     assert model(images[:2, ..., None]).shape == (2, 3)
+
+
+@pytest.mark.slow
+def test_a_run_with_them_and_a_pool_resumes_to_the_same_weights(real, tmp_path):
+    made = write_folder(tmp_path / "made", *tiny.stripes(30, seed=5))
+    settings = {"synthetic": made, "unlabelled": real, "train_size": 12, "weight_averaging": 0.9}
+    running.train("small_gmcem", real, tmp_path / "whole", **settings)
+
+    def fail(steps):
+        if steps.start == 5:
+            raise MemoryError
+
+    with running.before_each_dispatch(fail), pytest.raises(MemoryError):
+        running.train("small_gmcem", real, tmp_path / "resumed", **settings)
+    running.train("small_gmcem", real, tmp_path / "resumed", **settings)
+    tiny.assert_close(*(running.saved_state(tmp_path / x) for x in ("whole", "resumed")), 0)

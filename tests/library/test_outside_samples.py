@@ -24,6 +24,12 @@ def test_em_finds_the_rate_of_random_labels_with_an_imperfect_classifier(rate):
     assert found == pytest.approx(rate, abs=0.04)
 
 
+def test_em_finds_no_random_labels_among_two_classes_that_overlap():
+    labels = jax.random.bernoulli(KEY, 0.3, (COUNT,)).astype(int)
+    log_probs = jnp.tile(jnp.log(jnp.array([0.7, 0.3])), (COUNT, 1))
+    assert random_label_rate(log_probs, labels, jnp.ones(COUNT, bool)) < 0.1
+
+
 def test_the_posterior_is_bayes_rule():
     posterior = label_posterior(jnp.log(jnp.array([[0.1, 0.9]])), jnp.array([0]), jnp.array(0.4))
     np.testing.assert_allclose(posterior[0], np.array([0.1 * 0.8, 0.9 * 0.2]) / 0.26, rtol=1e-5)

@@ -55,6 +55,14 @@ def test_a_recombined_sample_keeps_its_label_and_a_mixed_one_shares_it():
     assert warps.learned_ranges(params, 3)["recombine"][0] == pytest.approx(40, rel=1e-3)
 
 
+def test_no_sample_is_mixed_outside_training():
+    batch, params = red_among_green_and_blue(50), with_probabilities(mix=0.9)
+    inputs = jax.random.split(KEY, 50), batch.labels, batch
+    images, label_probs, _, _ = jax.jit(GENERATOR.apply_trained)(params, {"step": 0}, *inputs)
+    assert (label_probs[:, 0] == 1).all()
+    np.testing.assert_allclose(images, batch.images, atol=1e-5)
+
+
 def test_colours_come_from_any_image_and_leave_the_label():
     colours, label_probs = mean_colours(with_probabilities(recombine=0.5, recolour=0.8))
     assert (label_probs[:, 0] == 1).all()
