@@ -84,6 +84,20 @@ def in_tiles(
     return whole
 
 
+# Functions for `in_batches` and `in_tiles`, which compile each once.
+
+
+def prepared(kernel: Any, x: Any) -> Any:
+    return kernel.prepared(x)
+
+
+def diagonal(kernel: Any, x: Any) -> Any:
+    return kernel.diag(x)
+
+
 def covariance(kernel: Any, x: Any, y: Any) -> Any:
-    """A `function` for `in_tiles`."""
     return kernel(x, y)
+
+
+def term_covariances(kernel: Any, x: Any, y: Any) -> Any:
+    return kernel.term_covariances(x, y)

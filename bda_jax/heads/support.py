@@ -31,7 +31,9 @@ def labelled_posterior(fit: Fit) -> Any:
     return _residual(fit).labelled if uses_pool(fit) else _residual(fit)
 
 
-def _solved(posterior: ExactPosterior, b: np.ndarray, is_absent: np.ndarray) -> np.ndarray:
+def solved_without(
+    posterior: ExactPosterior, b: Float[np.ndarray, "M B"], is_absent: Bool[np.ndarray, "B M"]
+) -> Float[np.ndarray, "M B"]:
     """C^-1 b, with each column's absent examples left out."""
     solved = scipy.linalg.cho_solve((posterior.factor, True), b)
     for at in np.flatnonzero(is_absent.any(axis=1)):
@@ -46,7 +48,7 @@ def example_weights(
     """Return C^-1 k, the weight of each of an exact posterior's targets in the mean at `x`."""
     posterior = labelled_posterior(fit)
     between = in_tiles(covariance, posterior.prior.kernel, posterior.inputs, x)
-    return _solved(posterior, between, is_absent).T
+    return solved_without(posterior, between, is_absent).T
 
 
 def support_maps(
@@ -67,7 +69,7 @@ def support_maps(
         alpha = alpha[:, classes]
     else:
         kernel, z = posterior.prior.kernel, posterior.inputs
-        alpha = _solved(posterior, np.asarray(posterior.targets)[:, classes], is_absent)
+        alpha = solved_without(posterior, np.asarray(posterior.targets)[:, classes], is_absent)
     parts, places = jax.device_get(_by_patch(kernel, x, z))
 
     def spread(axis: int) -> Float[np.ndarray, "B P _"]:

@@ -5,21 +5,17 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from bda_jax._core.checks import require_at_least
-from bda_jax._core.groups import stratified_order
 from bda_jax.heads import support, text
-from bda_jax.heads.batches import Mapped, covariance, in_batches, in_tiles, taken
+from bda_jax.heads.batches import Mapped, in_batches, in_tiles, prepared, taken, term_covariances
 from bda_jax.heads.evidence import maximise_evidence
 from bda_jax.heads.exact import exact_fit, solved
 from bda_jax.heads.fit import Fit, Inputs, Labelling, Support
-from bda_jax.heads.observations import Direct, Observations, Projected
+from bda_jax.heads.inducing import held_and_weighed, observations_of
 from bda_jax.heads.pool import can_guide, self_trained
 from bda_jax.heads.sparse import SparseFit
 from bda_jax.kernels import ImageTokens, RarePatchKernel, TokenKernel
 
-_FEWEST_EVIDENCE_EXAMPLES, _MOST_EVIDENCE_EXAMPLES = 16, 1000
 _BATCH_SIZE = 64
-_READ_AT_ONCE = 1024
 
 
 class _OnTokens(Fit):
@@ -102,13 +98,8 @@ def token_gp(
         num_inducing: The most examples that the fit holds. Up to this many, the GP is exact. Any
             others inform it through those, at a cost that is linear in their number.
     """
-    require_at_least(2, num_inducing=num_inducing)
     labelling = Labelling.of(tokens, labels, groups, num_classes, equal_recall)
-    order, num_firsts = _firsts_first(labelling)
-    # With an object's further images, the evidence would reward whatever matches those.
-    num_weighed = num_firsts if num_firsts >= _FEWEST_EVIDENCE_EXAMPLES else len(order)
-    weighed = np.sort(order[: min(num_weighed, _MOST_EVIDENCE_EXAMPLES)])
-    held = np.sort(order[:num_inducing])
+    held, weighed = held_and_weighed(labelling.labels, labelling.groups, num_inducing)
     has_names = class_directions is not None
     kernel, noise, x, gram = _fitted_kernel(tokens, labelling, held, weighed, has_names)
 
@@ -120,36 +111,16 @@ def token_gp(
         weight = np.float32(text.coefficient(scores[held], targets, precision))
         labelling = labelling._replace(prior_mean=weight * scores)
 
-    is_exact = len(held) == len(order)
-    observations: Observations
-    if is_exact:
-        observations = Direct(labelling.targets, noise)
-    else:
-        cross, diagonal = _covariances(kernel, tokens, held, x, gram)
-        observations = Projected(labelling.targets, noise, cross, diagonal, held)
+    observations = observations_of(labelling.targets, noise, kernel, tokens, held, x, gram)
     fit = exact_fit(kernel, x, gram, observations, labelling)
 
     if pool is not None and len(pool) > 0 and can_guide(fit, labelling):
         of_pool = weight * _zero_shot_scores(pool, class_directions) if weight else 0.0
-        unlabelled = Mapped(_prepared, kernel, pool)
+        unlabelled = Mapped(prepared, kernel, pool)
         fit = self_trained(fit, gram, observations, labelling, unlabelled, of_pool)
     if class_directions is not None and weight:
         fit = fit.replace(posterior=text.WithPriorMean(fit.posterior, class_directions, weight))
-    return TokenFit(**vars(fit), inducing_rows=None if is_exact else held)
-
-
-def _firsts_first(labelling: Labelling) -> tuple[Int[np.ndarray, " N"], int]:
-    """Return the rows with one of each group and label first, and the number of those.
-
-    Both parts have the classes in proportion.
-    """
-    order = stratified_order(labelling.labels, labelling.groups)
-    pairs = np.array([labelling.labels[order], labelling.groups[order]])
-    firsts = np.sort(np.unique(pairs, axis=1, return_index=True)[1])
-    others = np.delete(order, firsts)
-    if len(others):
-        others = others[stratified_order(labelling.labels[others], np.arange(len(others)))]
-    return np.concatenate([order[firsts], others]), len(firsts)
+    return TokenFit(**vars(fit), inducing_rows=None if len(held) == len(tokens) else held)
 
 
 def _fitted_kernel(
@@ -166,8 +137,8 @@ def _fitted_kernel(
     rows = np.union1d(held, weighed)
     x = taken(tokens, rows)
     kernel = _kernel_for(x, has_names)
-    x = in_batches(_prepared, kernel, x, np.arange(len(rows)))
-    terms = in_tiles(_terms, kernel, x)
+    x = in_batches(prepared, kernel, x, np.arange(len(rows)))
+    terms = in_tiles(term_covariances, kernel, x)
     some, kept = np.searchsorted(rows, weighed), np.searchsorted(rows, held)
     weights, noise = maximise_evidence(
         terms[np.ix_(some, some)], kernel.prior_weights, labelling.take(weighed)
@@ -185,39 +156,8 @@ def _kernel_for(reference: Any, has_names: bool) -> Any:
     return text.EmbeddingKernel.of(reference, kernel) if has_names else kernel
 
 
-def _covariances(
-    kernel: Any, tokens: Inputs, held: Int[np.ndarray, " M"], x: Any, gram: Float[np.ndarray, "M M"]
-) -> tuple[Float[np.ndarray, "N M"], Float[np.ndarray, " N"]]:
-    """Return each example's covariance with the `held` ones, `x`, and its own variance."""
-    cross = np.empty((len(tokens), len(held)), np.float32)
-    diagonal = np.empty(len(tokens), np.float32)
-    cross[held], diagonal[held] = gram, gram.diagonal()
-    others = np.setdiff1d(np.arange(len(tokens)), held)
-    for first in range(0, len(others), _READ_AT_ONCE):
-        rows = others[first : first + _READ_AT_ONCE]
-        some = in_batches(_prepared, kernel, tokens, rows)
-        cross[rows] = in_tiles(covariance, kernel, some, x)
-        diagonal[rows] = in_batches(_diagonal, kernel, some, np.arange(len(rows)))
-    return cross, diagonal
-
-
 def _zero_shot_scores(tokens: Inputs, directions: Any) -> Float[np.ndarray, "N K"]:
     return in_batches(_zero_shot, directions, tokens, np.arange(len(tokens)))
-
-
-# Functions for `in_batches` and `in_tiles`, which compile each once.
-
-
-def _prepared(kernel: Any, x: Any) -> Any:
-    return kernel.prepared(x)
-
-
-def _terms(kernel: Any, x: Any, y: Any) -> Float[Array, "N M J"]:
-    return kernel.term_covariances(x, y)
-
-
-def _diagonal(kernel: Any, x: Any) -> Float[Array, " N"]:
-    return kernel.diag(x)
 
 
 def _zero_shot(directions: Array, x: ImageTokens) -> Any:

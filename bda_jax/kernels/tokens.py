@@ -52,6 +52,31 @@ def pooled_of(tokens: AnyTokens) -> Any:
     return tokens.pooled if isinstance(tokens, ImageTokens) else tokens
 
 
+def token_statistics(reference: AnyTokens) -> tuple[Any, Any]:
+    """Return the centre and the scale [L, T, D] that standardise tokens like `reference`."""
+    x: Any = pooled_of(reference)
+    # NumPy's statistics spare a compilation for each number of images.
+    x = np.float32(x) if isinstance(x, np.ndarray) else as_float(x)
+    xp = x.__array_namespace__()
+    if x.ndim != 4 or x.shape[2] < 2 or math.isqrt(x.shape[2] - 1) ** 2 != x.shape[2] - 1:
+        raise ValueError(f"expected tokens [N, L, 1 + side^2, D], given shape {x.shape}")
+
+    def by_kind(statistic: Callable[..., Array]) -> Array:
+        """One value for the class token, and one that all patches share."""
+        values = [statistic(part, (0, 2)) for part in (x[:, :, :1], x[:, :, 1:])]
+        return xp.stack(values, axis=1)[:, np.arange(x.shape[2]).clip(max=1)]
+
+    return by_kind(xp.mean), 1 / (by_kind(xp.std) + _LEAST_SPREAD * xp.abs(x).max() + 1e-12)
+
+
+def standardised(x: AnyTokens, centre: ArrayLike, scale: ArrayLike) -> Float[Array, "N L T D"]:
+    """Apply `token_statistics`, which get no gradient."""
+    x, shape = as_float(pooled_of(x)), jnp.shape(centre)
+    if x.shape[1:] != shape:
+        raise ValueError(f"expected tokens of shape (N, *{shape}), given {x.shape}")
+    return (x - jax.lax.stop_gradient(centre)) * jax.lax.stop_gradient(scale)
+
+
 class KernelOnTokens(Kernel):
     """The base of kernels whose inputs may be `ImageTokens`, and not only arrays."""
 
@@ -83,21 +108,9 @@ class TokenKernel(KernelOnTokens):
     log_weights: Float[Array, "L 3"]
 
     def __init__(self, reference: AnyTokens) -> None:
-        x: Any = pooled_of(reference)
-        # NumPy's statistics spare a compilation for each number of images.
-        x = np.float32(x) if isinstance(x, np.ndarray) else as_float(x)
-        xp = x.__array_namespace__()
-        if x.ndim != 4 or x.shape[2] < 2 or math.isqrt(x.shape[2] - 1) ** 2 != x.shape[2] - 1:
-            raise ValueError(f"expected tokens [N, L, 1 + side^2, D], given shape {x.shape}")
-
-        def by_kind(statistic: Callable[..., Array]) -> Array:
-            """One value for the class token, and one that all patches share."""
-            values = [statistic(part, (0, 2)) for part in (x[:, :, :1], x[:, :, 1:])]
-            return xp.stack(values, axis=1)[:, np.arange(x.shape[2]).clip(max=1)]
-
-        self.centre = by_kind(xp.mean)
-        self.scale = 1 / (by_kind(xp.std) + _LEAST_SPREAD * xp.abs(x).max() + 1e-12)
-        self.log_weights = xp.zeros((x.shape[1], 3), x.dtype)
+        self.centre, self.scale = token_statistics(reference)
+        xp = self.centre.__array_namespace__()
+        self.log_weights = xp.zeros((len(self.centre), 3), self.centre.dtype)
 
     @property
     def weights(self) -> Float[Array, "L 3"]:
@@ -158,10 +171,7 @@ class TokenKernel(KernelOnTokens):
         )
 
     def _normalised(self, x: AnyTokens) -> Float[Array, "N L T D"]:
-        x = as_float(pooled_of(x))
-        if x.shape[1:] != self.centre.shape:
-            raise ValueError(f"expected tokens of shape (N, *{self.centre.shape}), given {x.shape}")
-        x = (x - jax.lax.stop_gradient(self.centre)) * jax.lax.stop_gradient(self.scale)
+        x = standardised(x, self.centre, self.scale)
         return x * jax.lax.rsqrt(jnp.sum(x**2, axis=3, keepdims=True) + 1e-6)
 
 

@@ -2,6 +2,7 @@
 
 from bda_jax.metrics.calibration import apply_temperature, fit_temperature
 from bda_jax.metrics.decisions import acceptance_threshold
+from bda_jax.metrics.regression import prediction_intervals, regression_scores
 from bda_jax.metrics.samples import kernel_distance, precision_and_recall
 from bda_jax.metrics.scores import classification_scores
 from bda_jax.metrics.selection import select_batch
@@ -16,6 +17,8 @@ __all__ = [
     "kernel_distance",
     "label_sets",
     "precision_and_recall",
+    "prediction_intervals",
+    "regression_scores",
     "select_batch",
     "split_entropy",
 ]
