@@ -30,7 +30,7 @@ def _saved_choice(workdir: Workdir) -> Choice:
         parsed = record.parse(workdir.config_file, hosts.exchange(saved)[0])
         if parsed.settings.get("data") == in_memory.NAME:
             raise UserError(
-                f"{workdir.path} was fitted to images in memory: ImageClassifier.fit resumes it."
+                f"{workdir.path} was fitted to images in memory: its estimator's fit resumes it."
             )
         return workdir.read(parsed).choice
 

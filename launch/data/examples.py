@@ -87,6 +87,8 @@ class Examples:
             examples = dataclasses.replace(examples, is_random=raw.is_random)
         if raw.masks is not None:
             examples = dataclasses.replace(examples, masks=column_of(raw.masks))
+        if raw.targets is not None:
+            examples = dataclasses.replace(examples, targets=raw.targets)
         return examples
 
     @classmethod

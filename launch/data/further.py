@@ -1,13 +1,14 @@
 """Further images, prepared as a run's own were: to predict, to score, or as an unlabelled pool."""
 
 import hashlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from launch.configs import RunConfig
 from launch.data import arrays, decoding, grouping, in_memory, labels, sources
-from launch.data.arrays import GUESSED, Columns, Images
+from launch.data.arrays import GUESSED, Columns, Images, Source
 from launch.data.examples import Dataset, Description, Examples, Pixels
 from launch.data.preparation import prepared_like
 from launch.runtime.console import UserError, notice
@@ -27,9 +28,10 @@ def labelled(
     like: Description,
     columns: Columns = GUESSED,
     near_copies: bool = True,
+    read: Callable[[str, Columns], Source] = sources.read,
 ) -> Examples:
     """A split of another source. A lone split is always used."""
-    source = sources.read(source_name, columns)
+    source = read(source_name, columns)
     if len(source.splits) == 1:
         (split_name,) = source.splits
         notice(f"{source_name} has no splits: all of it is scored.")

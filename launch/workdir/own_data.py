@@ -64,9 +64,7 @@ class OwnData:
     def discover(self, form: ImageForm | None) -> Dataset:
         """Guess the source's layout, and split it. Without a `form`, the images choose theirs."""
         config = self.config
-        source = self.given.source or sources.read(
-            config.data, splits.columns_of(config), self.reading.needs_classes
-        )
+        source = self.given.source or self.reading.read(config.data, splits.columns_of(config))
         data = self.reading.divide(config, source, form, grouping.of_source)
         data = further.with_pool(data, config, self.given.pool, source.pool)
         return self._listed(with_synthetic(data, config))
@@ -132,7 +130,7 @@ class OwnData:
         begun, source = self.begun, self.config.data
         assert begun is not None
         if source == in_memory.NAME and not self.given.source:
-            raise UserError("It was fitted in memory: `ImageClassifier` takes its images again.")
+            raise UserError("It was fitted in memory: its estimator takes its images again.")
         if begun.manifest and not self.given.source:
             data = self._load(begun.data, begun.manifest, with_pool)
             with contextlib.suppress(UserError):  # A pool that is not needed may be gone.
