@@ -15,6 +15,7 @@ from launch.configs.pretrained import (
     PretrainedGmcemConfig,
     PretrainedGPConfig,
     PretrainedLinearConfig,
+    PretrainedRegressionConfig,
 )
 from launch.configs.shared import SHIPPED_SAMPLE, RunConfig
 from launch.runtime.command import suggestion
@@ -297,6 +298,7 @@ PRETRAINED = {
         _FROZEN | dict(resolution=336, max_image_size=504),
         _image_size_for_resolution,
     ),
+    "pretrained_regression": Row(PretrainedRegressionConfig, _FROZEN, _image_size_for_resolution),
     "pretrained_gmcem_warp": Row(PretrainedGmcemConfig, _FINE_TUNED),
 }
 
