@@ -29,13 +29,11 @@ def main(arguments: Sequence[str]) -> None:
     command.parse(values, arguments, __doc__)
     output.require_free(workdir(), moved.value)
 
-    found = kinds.load(workdir()).audit(moved.value, folds.value)
+    trained = kinds.load(workdir())
+    found = trained.audit(moved.value, folds.value)
     with output.opened() as file:
         write_table(file, found._asdict())
-    notice(
-        f"Wrote {output.path}. The model would give {(found.label != found.suggested).sum():,} of "
-        f"the {len(found.id):,} training images another label."
-    )
+    notice(f"Wrote {output.path}. {trained.audit_summary(found)}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Any config as a scikit-learn classifier of images, or a detector of anomalies in them."""
+"""Any config as a scikit-learn classifier or regressor of images, or a detector of anomalies."""
 
 import contextlib
 import functools
@@ -10,27 +10,28 @@ from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
-from sklearn.base import BaseEstimator, ClassifierMixin, OutlierMixin
+from sklearn.base import BaseEstimator, ClassifierMixin, OutlierMixin, RegressorMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
-from launch.data import in_memory
+from launch.data import in_memory, targets
 from launch.data.arrays import Raw, Source
 from launch.inference import audit
 from launch.inference.audit import DEFAULT_FOLDS, Audit
 from launch.inference.detector import Detector
 from launch.inference.predictor import Predictor
+from launch.inference.regressor import Regressor
 from launch.inference.trained import Trained
 from launch.inference.uncertainty import DEFAULT_COVERAGE, Uncertainty
 from launch.runs import kinds, run
-from launch.runtime.console import UserError
+from launch.runtime.console import UserError, notice
 from launch.runtime.storage import replacing
 from launch.workdir.folder import Workdir
 from launch.workdir.migrations import pickles
 from launch.workdir.own_data import Given
 from launch.workdir.record import Record
 
-__all__ = ["AnomalyDetector", "ImageClassifier", "UserError"]
+__all__ = ["AnomalyDetector", "ImageClassifier", "ImageRegressor", "UserError"]
 
 pickles.allow_former_pickles()
 
@@ -78,6 +79,12 @@ class _Estimator(BaseEstimator):
             kinds.require(chosen.config, self._kind)
             self._predictor, _ = run.train(chosen, Workdir(path), Given(source, pool))
 
+    def _audited(self, given: Given, folds: int) -> Audit:
+        audit.require_folds(folds)
+        remedy = " An audit needs the images and labels of `fit`, in the same order."
+        read = functools.partial(self._fitted.own_data, remedy, given=given)
+        return self._fitted.audited(read(), folds, lambda: read(with_pool=True))
+
     def _write_own(self, folder: Workdir) -> None:
         """Write what the estimator knows and the model does not."""
 
@@ -86,7 +93,7 @@ class _Estimator(BaseEstimator):
 
     @_as_a_library()
     def maps(self, X: Any) -> Float[np.ndarray, "N h w"]:
-        """Over the whole image: how unusual each place is, or its support for the image's label."""
+        """Each place's novelty, support for the image's label, or share of its value."""
         return self._fitted.maps(self._fitted.prepare(X))
 
     def save(self, path: str | Path) -> None:
@@ -193,12 +200,9 @@ class ImageClassifier(ClassifierMixin, _Estimator):
     @_as_a_library()
     def audit(self, X: Any, y: Any, folds: int = DEFAULT_FOLDS, groups: Any = None) -> Audit:
         """What `launch.audit` writes, for the images, labels and groups that `fit` was given."""
-        audit.require_folds(folds)
-        predictor, given = self._fitted, _parted(X, y, groups)
-        remedy = " An audit needs the images and labels of `fit`, in the same order."
-        read = functools.partial(predictor.own_data, remedy, given=Given(given.source, given.pool))
-        found = audit.audit(predictor.model, read(), folds, lambda: read(with_pool=True))
-        of_name = dict(zip(predictor.class_names, self.classes_, strict=True))
+        given = _parted(X, y, groups)
+        found = self._audited(Given(given.source, given.pool), folds)
+        of_name = dict(zip(self._fitted.class_names, self.classes_, strict=True))
 
         def as_parted(names: np.ndarray) -> np.ndarray:
             return np.array([of_name[name] for name in names], self.classes_.dtype)
@@ -211,6 +215,63 @@ class ImageClassifier(ClassifierMixin, _Estimator):
 
     def _read_own(self, folder: Workdir) -> None:
         self.classes_ = _read_classes(folder, self._predictor.class_names)
+
+
+class ImageRegressor(RegressorMixin, _Estimator):
+    """Predicts a count or a measurement. Its arguments are those of `ImageClassifier`."""
+
+    _kind = Regressor
+
+    def __init__(
+        self,
+        config: str | Path = "pretrained_regression",
+        settings: Mapping[str, Any] | None = None,
+        workdir: str | Path | None = None,
+    ) -> None:
+        super().__init__(config, settings, workdir)
+
+    @property
+    def _regressor(self) -> Regressor:
+        return cast(Regressor, self._fitted)
+
+    @_as_a_library()
+    def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
+        """Fit to the images `X` and their numbers `y`. `groups` are as in `ImageClassifier`."""
+        self._learn(_with_targets(X, y, groups), None)
+        return self
+
+    @_as_a_library()
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """Return the values [N], and with `return_std` the GP's standard deviations too."""
+        value, deviation = self._regressor.estimate(self._fitted.prepare(X))
+        return (value, deviation) if return_std else value
+
+    @_as_a_library()
+    def predict_interval(
+        self, X: Any, coverage: float = DEFAULT_COVERAGE
+    ) -> Float[np.ndarray, "N 2"]:
+        """The `lower` and `upper` of `launch.predict`. With too few labels, they are infinite."""
+        regressor = self._regressor
+        bounds = regressor.bounds(regressor.estimate(regressor.prepare(X)), coverage)
+        if too_few := regressor.too_few(coverage):
+            notice(f"Warning: the intervals are infinite. {too_few}")
+        return bounds
+
+    @_as_a_library()
+    def novelty(self, X: Any) -> Float[np.ndarray, " N"]:
+        """Larger for an image that is less like the training set."""
+        return self._fitted.novelty(self._fitted.prepare(X))
+
+    @_as_a_library()
+    def suggest(self, X: Any, count: int) -> Int[np.ndarray, " M"]:
+        """The places in `X` of up to `count` images to label next, as `launch.suggest` chooses."""
+        return self._fitted.suggest(self._fitted.prepare(X), count)
+
+    @_as_a_library()
+    def audit(self, X: Any, y: Any, groups: Any = None) -> Audit:
+        """What `launch.audit` writes, for the images, targets and groups that `fit` was given."""
+        found = self._audited(Given(_with_targets(X, y, groups)), DEFAULT_FOLDS)
+        return found._replace(id=found.id.astype(int))
 
 
 class AnomalyDetector(OutlierMixin, _Estimator):
@@ -259,6 +320,29 @@ def _is_missing(value: Any) -> bool:
     return value is None or str(value == value) != "True"  # pandas.NA is neither, even to itself.
 
 
+def _checked_labels(count: int, y: Any, groups: Any) -> np.ndarray:
+    """Return `y` as Python's objects, if it and any `groups` have one for each image."""
+    given = column_or_1d(np.asarray(y, object), warn=True)
+    for name, column in ("label", given), ("group", given if groups is None else groups):
+        if np.shape(column) != (count,):
+            raise UserError(f"Expected a {name} for each of {count} images, given {len(column)}.")
+    return given
+
+
+def _as_groups(groups: Any) -> np.ndarray:
+    return np.array(["" if _is_missing(x) else str(x) for x in groups])
+
+
+def _with_targets(X: Any, y: Any, groups: Any) -> Source:
+    images = in_memory.gathered(X)
+    given = _checked_labels(len(images), y, groups)
+    values = np.array([np.nan if _is_missing(x) else x for x in given])
+    groups = None if groups is None else _as_groups(groups)
+    every = in_memory.taken(images, np.arange(len(images)))
+    raw = Raw(every, values, "The training set", groups)  # type: ignore[arg-type]
+    return targets.with_targets(Source({"train": raw}))
+
+
 class _Parted(NamedTuple):
     """The labelled images, any unlabelled ones, and the former's places in `X`."""
 
@@ -271,12 +355,7 @@ class _Parted(NamedTuple):
 def _parted(X: Any, y: Any, groups: Any, is_normal: bool = False) -> _Parted:
     images = in_memory.gathered(X)
     y = np.full(len(images), "normal") if is_normal else y
-    given = column_or_1d(np.asarray(y, object), warn=True)
-    for name, column in ("label", given), ("group", given if groups is None else groups):
-        if np.shape(column) != (len(images),):
-            raise UserError(
-                f"Expected a {name} for each of {len(images)} images, given {len(column)}."
-            )
+    given = _checked_labels(len(images), y, groups)
     if missing := [row for row, x in enumerate(given) if _is_missing(x)]:
         raise UserError(
             f"The label of image {missing[0]} is missing. -1 marks an unlabelled image."
@@ -294,8 +373,7 @@ def _parted(X: Any, y: Any, groups: Any, is_normal: bool = False) -> _Parted:
     if all(isinstance(label, numbers.Real) for label in labels):
         check_classification_targets(np.array(labels.tolist()))
     classes, indices = np.unique(labels, return_inverse=True)
-    if groups is not None:
-        groups = np.array(["" if _is_missing(x) else str(x) for x in groups])[places]
+    groups = None if groups is None else _as_groups(groups)[places]
     raw = Raw(in_memory.taken(images, places), indices, "The training set", groups)  # type: ignore[arg-type]
     pool = in_memory.taken(images, np.flatnonzero(is_pool)) if is_pool.any() else None
     return _Parted(classes, Source({"train": raw}, tuple(map(str, classes))), pool, places)

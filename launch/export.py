@@ -6,7 +6,8 @@ An ONNX file gives `probabilities` and `novelty`. Its metadata has the class nam
 and the way to prepare an image. It is written only if its results agree with the model's.
 
 Any other name writes a `jax.export` file, which gives the probabilities, with that metadata beside
-it in NAME.json. A model of anomalies gives only novelty.
+it in NAME.json. A model of anomalies gives only novelty. A regression gives value, deviation and
+novelty, and its metadata has the factors that turn a deviation into an interval.
 """
 
 import importlib.util

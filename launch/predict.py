@@ -5,7 +5,8 @@
 The file has a row for each image, in input order: id, label, confidence, entropy (in nats), and
 p_NAME, the probability of each class. --uncertainty adds epistemic, novelty, is_novel and label_set
 before the p_ columns, and --max_error=0.02 a decision: accept or review. A model of anomalies
-writes id, novelty and is_novel. --maps=FOLDER writes each image with its map drawn over it.
+writes id, novelty and is_novel. A regression writes id, value, lower and upper, and --uncertainty
+adds novelty and is_novel. --maps=FOLDER writes each image with its map drawn over it.
 """
 
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ from launch.inference.trained import Request
 from launch.report import overlays
 from launch.runs import kinds
 from launch.runtime import command
-from launch.runtime.console import UserError, notice
+from launch.runtime.console import notice
 from launch.runtime.storage import local_path
 from launch.workdir import folder, outputs
 from launch.workdir.outputs import Output
@@ -34,7 +35,7 @@ def main(arguments: Sequence[str]) -> None:
         "uncertainty", False, "Add the columns epistemic, novelty, is_novel and label_set.", values
     )
     coverage = flags.DEFINE_float(
-        "coverage", uncertainty.DEFAULT_COVERAGE, "Of the label sets.", flag_values=values
+        "coverage", uncertainty.DEFAULT_COVERAGE, "Of label sets or intervals.", flag_values=values
     )
     max_error = flags.DEFINE_float(
         "max_error",
@@ -47,8 +48,6 @@ def main(arguments: Sequence[str]) -> None:
     uncertainty.require_fraction("coverage", coverage.value)
     if max_error.value is not None:
         uncertainty.require_fraction("max_error", max_error.value)
-    if coverage.present and not in_full.value:
-        raise UserError("--coverage is that of the label sets, which need --uncertainty.")
     output.require_free(workdir(), source.value)
     maps_folder = None if maps.value is None else local_path(maps.value, "--maps")
     if maps_folder:
@@ -56,7 +55,7 @@ def main(arguments: Sequence[str]) -> None:
         outputs.require_outside_data(maps_folder, "--maps", workdir(), source.value)
 
     trained = kinds.load(workdir())
-    request = Request(coverage.value if in_full.value else None, max_error.value)
+    request = Request(in_full.value, coverage.value if coverage.present else None, max_error.value)
     trained.check(request)
     if maps_folder:
         trained.require_maps()

@@ -5,6 +5,7 @@ from pathlib import Path
 from launch.inference.audit import Audit
 from launch.inference.detector import Detector
 from launch.inference.predictor import Predictor
+from launch.inference.regressor import Regressor
 from launch.inference.trained import Trained
 from launch.inference.uncertainty import Uncertainty
 from launch.models.base import Explanation
@@ -17,6 +18,7 @@ __all__ = [
     "Detector",
     "Explanation",
     "Predictor",
+    "Regressor",
     "Trained",
     "Uncertainty",
     "UserError",
@@ -25,7 +27,7 @@ __all__ = [
 
 
 def load(workdir: str | Path, trust_code: bool = False) -> Trained:
-    """Open a workdir's `Predictor`, or its `Detector` of anomalies. It needs no data.
+    """Open a workdir's `Predictor`, `Regressor`, or `Detector` of anomalies. It needs no data.
 
     Args:
         trust_code: Run the workdir's config.py even if no run of yours wrote it.

@@ -12,6 +12,7 @@ from launch.configs.pretrained import (
     PretrainedGmcemConfig,
     PretrainedGPConfig,
     PretrainedLinearConfig,
+    PretrainedRegressionConfig,
 )
 from launch.configs.shared import RunConfig, Task, setting
 from launch.runtime.console import UserError
@@ -31,6 +32,7 @@ __all__ = [
     "PretrainedGPConfig",
     "PretrainedGmcemConfig",
     "PretrainedLinearConfig",
+    "PretrainedRegressionConfig",
     "RunConfig",
     "StandardConfig",
     "Task",

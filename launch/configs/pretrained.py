@@ -1,4 +1,4 @@
-"""Classifiers on a pretrained backbone."""
+"""Models on a pretrained backbone."""
 
 import dataclasses
 import functools
@@ -26,6 +26,8 @@ from launch.runtime import backbones
 from launch.runtime.console import UserError, notice
 
 _MUCH_SMALLER = 3
+_MAP_SIDE = 8
+"""Of a regression's grid of patches. A finer one gives finer maps, and a larger cache."""
 
 Features = Callable[[Params, Images], Any]
 
@@ -204,6 +206,37 @@ class PretrainedAnomalyConfig(_Frozen):
         """`heads.anomaly_gp`."""
         return heads.anomaly_gp(
             data.inputs, groups=data.groups, max_contamination=self.max_contamination
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PretrainedRegressionConfig(_Frozen):
+    """A GP that predicts a count or a measurement, as a sum over the frozen backbone's patches."""
+
+    num_inducing: int = setting(
+        2000, "The most images that the GP holds. It learns from any others through those.", 2
+    )
+
+    def _features(self, module: nn.Module) -> Features:
+        return nets.token_features(
+            module, resolution=self.resolution, grid_size=_MAP_SIDE, tile_size=self.tile_size
+        )
+
+    def _identity(self, task: Task) -> dict[str, Any]:
+        return super()._identity(task) | {"grid_size": _MAP_SIDE}
+
+    def make_backbone(self, task: Task) -> Backbone:
+        """The class tokens of `backbone`, and its patch tokens pooled to 8 x 8."""
+        return super().make_backbone(task)._replace(pooled=pooled_of)
+
+    def used_values(self, task: Task) -> dict[str, Any]:
+        return {"is_exact": task.num_train <= self.num_inducing}
+
+    def make_fit(self, task: Task, data: TrainingSet) -> heads.Fit:
+        """`heads.regression_gp`."""
+        assert data.targets is not None
+        return heads.regression_gp(
+            data.inputs, data.targets, groups=data.groups, num_inducing=self.num_inducing
         )
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
-from jaxtyping import Int, Shaped, UInt8
+from jaxtyping import Float, Int, Shaped, UInt8
 from PIL import Image
 
 SPLITS = "train", "val", "test"
@@ -97,7 +97,7 @@ class Raw(NamedTuple):
 
     Images with the same text in `groups`, in any split, belong together, and "" is in no group.
     `is_random` is False for an image that was chosen for labelling, and so is no fair test.
-    `masks` are the files that mark each image's defects.
+    `masks` are the files that mark each image's defects. `targets` are numbers to predict.
     """
 
     images: Images
@@ -106,6 +106,7 @@ class Raw(NamedTuple):
     groups: np.ndarray | None = None
     is_random: np.ndarray | None = None
     masks: Sequence[tuple[Path, ...]] | None = None
+    targets: Float[np.ndarray, " N"] | None = None
 
 
 class Source(NamedTuple):

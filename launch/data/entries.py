@@ -19,7 +19,7 @@ class Entry(NamedTuple):
     image: Any  # A path, encoded bytes or an array.
     id: str
     origin: tuple[Path, int]
-    label: str | int = ""
+    label: str | float = ""
     split: str = "train"
     group: str = ""
     is_random: bool | None = None
@@ -48,7 +48,7 @@ def images_of(entries: Sequence[Entry]) -> Images:
     return Pictures(ids, places, lambda row: io.BytesIO(images[row]))
 
 
-def _without_repeats(entries: Sequence[Entry]) -> list[Entry]:
+def without_repeats(entries: Sequence[Entry]) -> list[Entry]:
     """A file may have a row for each of its masks."""
     kept: dict[Path | int, Entry] = {}
     repeats = 0
@@ -71,7 +71,7 @@ def as_source(
     entries: Sequence[Entry], where: Path, names: list[str] | None, pool: Sequence[Entry] = ()
 ) -> Source:
     limits.check_count(len(entries), where)
-    entries = _without_repeats(entries)
+    entries = without_repeats(entries)
     parts = {to: part for to in SPLITS if (part := [e for e in entries if e.split == to])}
     images = {split: images_of(part) for split, part in parts.items()}
     pictures = [part for part in images.values() if isinstance(part, Pictures)]

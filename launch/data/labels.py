@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int, Shaped
 
-from launch.data import limits
+from launch.data import limits, numerals
 from launch.data.arrays import Raw, split_called, words_of
 from launch.runtime.command import suggestion
 from launch.runtime.console import UserError, notice
@@ -24,6 +24,7 @@ _MOST_PLAIN_NUMBER = 10
 NORMAL_NAMES = "good", "normal", "ok"
 UNLABELLED = "unlabelled"
 """What a table may give in place of a label."""
+FOR_AMOUNTS = "--config=pretrained_regression, or ImageRegressor, predicts amounts."
 
 
 class Classes(NamedTuple):
@@ -133,7 +134,10 @@ def _checked(raw: Raw) -> Shaped[np.ndarray, " N"]:
         return labels
     if not (whole := np.isfinite(labels) & (labels == np.round(labels.astype(float)))).all():
         row = whole.argmin()
-        raise UserError(f"{raw.where}: the label of image {row}, {labels[row]}, is not a class.")
+        remedy = f" {FOR_AMOUNTS}" if np.isfinite(labels[row]) else ""
+        raise UserError(
+            f"{raw.where}: the label of image {row}, {labels[row]}, is not a class.{remedy}"
+        )
     return labels.astype(np.int64)
 
 
@@ -167,8 +171,10 @@ def look_like_amounts(classes: Classes) -> bool:
 
     Numbered classes count up from 0 or 1, and are of like sizes.
     """
-    if len(classes.names) < 3 or not all(re.fullmatch(r"-?\d{1,18}", x) for x in classes.names):
+    if len(classes.names) < 3 or not all(map(numerals.is_number, classes.names)):
         return False
+    if not all(re.fullmatch(r"-?\d{1,18}", name) for name in classes.names):
+        return True
     numbers, sizes = sorted(map(int, classes.names)), np.bincount(classes.of_image)
     counts_up = numbers[0] in (0, 1) and numbers[-1] - numbers[0] == len(numbers) - 1
     is_numbering = counts_up and sizes.max() <= 2 * sizes.min()

@@ -139,12 +139,16 @@ class Tables:
             return [entry._replace(split=str(to)) for entry, to in zip(found, splits, strict=True)]
         return found
 
+    def distinct(self, found: list[Entry]) -> list[Entry]:
+        """One entry for each file. Rows that give it different labels are refused."""
+        return entries.without_repeats(found)
+
     def labelled(self) -> list[Entry]:
         """Every labelled image. A split's table beats its folders."""
         by_split = self._by_split()
         found = [x for table in self._with_labels(by_split["train"]) for x in table.labelled()]
         if not self.used and (tables := self._with_labels(by_split[None])):
-            whole = [entry for table in tables for entry in self._of_all_splits(table)]
+            whole = self.distinct([x for table in tables for x in self._of_all_splits(table)])
             self.known = {entry.image: entry for entry in whole if isinstance(entry.image, Path)}
             found = [] if self.known else whole
         train, classes, known = next(iter(self.used), None), {x.label for x in found}, self.known
@@ -305,8 +309,8 @@ def root_of_table(path: Path) -> Path:
     return path.parent.parent if _OF_TABLES.fullmatch(path.parent.name) else path.parent
 
 
-def lone_table(path: Path, columns: Columns) -> Table:
-    return Table(path, Tree(root_of_table(path)), split_called(path.stem), columns)
+def lone_table(path: Path, columns: Columns, table_type: type[Table] = Table) -> Table:
+    return table_type(path, Tree(root_of_table(path)), split_called(path.stem), columns)
 
 
 def read_table(table: Table) -> Source:

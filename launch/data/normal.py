@@ -3,8 +3,8 @@
 import numpy as np
 
 from launch.configs import PretrainedAnomalyConfig
-from launch.data import labels, splits
-from launch.data.arrays import ImageForm, Source
+from launch.data import labels, sources, splits
+from launch.data.arrays import Columns, ImageForm, Source
 from launch.data.examples import Dataset, Examples
 from launch.runtime.console import UserError
 
@@ -19,6 +19,11 @@ def _normal_class(names: tuple[str, ...], chosen: str, where: str) -> str:
         f"{where} has the classes {', '.join(map(repr, names[:20]))}. Set config.normal_class to "
         "the one without defects."
     )
+
+
+def read(source: str, columns: Columns) -> Source:
+    """A flat folder will do, as the class "normal"."""
+    return sources.read(source, columns, needs_classes=False)
 
 
 def load(

@@ -2,7 +2,7 @@
 
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -77,15 +77,23 @@ def root_of(source: str) -> Path | None:
     return path if path and is_folder(path) else None
 
 
-def read(source: str, columns: Columns = GUESSED, needs_classes: bool = True) -> Source:
-    """Images with their labels. Unless it `needs_classes`, a flat folder is the class "normal"."""
+def read(
+    source: str,
+    columns: Columns = GUESSED,
+    needs_classes: bool = True,
+    layout: type[layouts.Folder] = layouts.Folder,
+) -> Source:
+    """Images with their labels. Unless it `needs_classes`, a flat folder is the class "normal".
+
+    `layout` reads a folder, and has the type that reads a table.
+    """
     path = locate(source)
     if path and is_folder(path):
-        found = layouts.Folder(files.Tree(path), columns).read(needs_classes)
+        found = layout(files.Tree(path), columns).read(needs_classes)
     elif path and (folders := page_labels.folders_of(path)):
         return page_labels.as_source(path, folders, columns)
     elif path and is_table(path):
-        found = layouts.read_table(layouts.lone_table(path, columns))
+        found = layouts.read_table(layouts.lone_table(path, columns, layout.tables_type.table_type))
     elif columns.named:
         raise UserError(f"config.{min(columns.named)}_column is set, but {source} has no table.")
     elif path is None:
@@ -158,23 +166,23 @@ def groups_of(source: str, images: Pictures, columns: Columns) -> dict[str, str]
     return {} if groups is None else dict(zip(images.places, groups.tolist(), strict=True))
 
 
+def _labels_in_words(raw: Raw, class_names: Sequence[str] | None) -> str:
+    if (targets := raw.targets) is not None:
+        return f"targets from {targets.min():g} to {targets.max():g}, with mean {targets.mean():g}"
+    classes = labels.find_classes(raw, class_names)
+    sizes = np.bincount(classes.of_image)
+    counts = [f"{name} {size:,}" for name, size in zip(classes.names, sizes, strict=True)]
+    return ", ".join(counts[:20]) + f" and {len(counts) - 20:,} more classes" * (len(counts) > 20)
+
+
 def summary(source: Source) -> str:
     """What was understood: a line for each split, with its images by class, and its groups."""
     lines = []
     for split, raw in source.splits.items():
-        classes = labels.find_classes(raw, source.class_names)
-        sizes = np.bincount(classes.of_image)
-        counts = [f"{name} {size:,}" for name, size in zip(classes.names, sizes, strict=True)]
-        more = f" and {len(counts) - 20:,} more classes" * (len(counts) > 20)
         groups = "" if raw.groups is None else f" in {len({*raw.groups} - {''}):,} groups"
         masks = f", {sum(map(bool, raw.masks)):,} with masks" if raw.masks else ""
         total = f"{len(raw.images):,} images{groups}{masks}"
-        lines.append(f"{split}: {total}: {', '.join(counts[:20])}{more}")
-        if split == "train" and labels.look_like_amounts(classes):
-            lines.append(
-                f"These {len(counts):,} numbers are read as classes, which have no order: a near "
-                "miss counts as much as a far one. If they are amounts, join them into ranges."
-            )
+        lines.append(f"{split}: {total}: {_labels_in_words(raw, source.class_names)}")
     if source.pool is not None:
         lines.append(f"unlabelled: {len(source.pool):,}")
     return "\n".join(lines)

@@ -23,10 +23,10 @@ Divide = Callable[[Any, Source, ImageForm | None, Group], Dataset]
 
 
 class Reading(NamedTuple):
-    """How a kind of model reads a source. Unless it `needs_classes`, a flat folder will do."""
+    """How a kind of model reads a source, and how it splits what it has read."""
 
     divide: Divide
-    needs_classes: bool = True
+    read: Callable[[str, Columns], Source] = sources.read
 
 
 _TEST_FRACTION = 0.2
@@ -76,6 +76,11 @@ def _training_classes(source: Source, config: RunConfig) -> labels.Classes:
         raise UserError(
             f"{raw.where} has the single class {classes.names[0]!r}; two are needed. "
             "--config=pretrained_anomaly learns from normal images alone."
+        )
+    if labels.look_like_amounts(classes):
+        notice(
+            f"The {count:,} numbers are read as classes, which have no order: a near miss counts "
+            f"as much as a far one. {labels.FOR_AMOUNTS}"
         )
     if count == len(raw.images) and "test" not in source.splits and not config.use_all_labels:
         raise UserError(f"{raw.where} has one image of each class, which leaves none to test on.")
@@ -135,11 +140,7 @@ def load(
     form: ImageForm | None = None,
     group: Group = grouping.of_source,
 ) -> Dataset:
-    """Split `source`, by default `config.data`, with pixels in the given `form` or in their own.
-
-    Validation images are set aside before `train_size` are chosen. With `use_all_labels`, only a
-    `val_size` or `test_size` that is given takes images from the training split.
-    """
+    """Split `source`, by default `config.data`, with pixels in the given `form` or their own."""
     source = source or sources.read(config.data, columns_of(config))
     classes = _training_classes(source, config)
     numbers = {
@@ -147,11 +148,28 @@ def load(
         for name, raw in source.splits.items()
     }
     splits, form = prepared(source, config, form, numbers, group)
-    whole, offered = splits["train"], list(splits.values())
+    # Labels in memory were numbered by their order.
+    as_saved = classes.names if config.data == in_memory.NAME else classes.labels
+    return divided(config, splits, form, classes.names, as_saved)
+
+
+def divided(
+    config: RunConfig,
+    given: dict[str, Examples],
+    form: ImageForm,
+    class_names: tuple[str, ...],
+    class_labels: tuple[str, ...],
+) -> Dataset:
+    """Take a run's training, validation and test images from a source's `prepared` splits.
+
+    Validation images are set aside before `train_size` are chosen. With `use_all_labels`, only a
+    `val_size` or `test_size` that is given takes images from the training split.
+    """
+    splits, whole = dict(given), given["train"]
     rows = {name: np.arange(len(split)) for name, split in splits.items()}
 
     def spare(kept: int = 0) -> int:
-        return max(len(rows["train"]) - max(kept, len(classes.names)), 0)
+        return max(len(rows["train"]) - max(kept, len(class_names)), 0)
 
     if "test" not in splits:
         size = max(min(round(_TEST_FRACTION * len(rows["train"])), spare()), 1)
@@ -175,9 +193,7 @@ def load(
     rows["train"] = subset(whole, rows["train"], config.train_size, "train_size")
     rows["test"] = subset(splits["test"], rows["test"], config.test_size, "test_size")
     parts = [splits[name].take(rows[name]) for name in arrays.SPLITS]
-    # Labels in memory were numbered by their order.
-    as_saved = classes.names if config.data == in_memory.NAME else classes.labels
-    return dataset(parts, offered, form, classes.names, as_saved)
+    return dataset(parts, given.values(), form, class_names, class_labels)
 
 
 def fingerprint(parts: Sequence[Examples]) -> str:

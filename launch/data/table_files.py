@@ -57,6 +57,7 @@ class Content(NamedTuple):
     rows: Callable[[], Iterable[Row]]
     encoded: dict[str, list[bytes]]
     class_names: dict[str, list[str]]
+    delimiter: str = ""
 
 
 def _tidied(rows: Iterable[tuple[int, Iterable[str]]]) -> Iterator[Row]:
@@ -237,9 +238,9 @@ class TableFile:
         if self.is_escaped(top):
             given = _delimited(path, lines, delimiter, strict=True)
             rows = list(_tidied((at, (_APOSTROPHE.sub("", x) for x in row)) for at, row in given))
-            return Content(rows[:_TOP_ROWS], lambda: rows, {}, {})
+            return Content(rows[:_TOP_ROWS], lambda: rows, {}, {}, delimiter)
         return Content(
-            top, lambda: _tidied(_delimited(path, lines, delimiter, strict=True)), {}, {}
+            top, lambda: _tidied(_delimited(path, lines, delimiter, strict=True)), {}, {}, delimiter
         )
 
     def _read_json(self) -> Content:

@@ -90,7 +90,7 @@ class Table:
             columns = unique or columns
         columns = [at for at in columns if header.at(at).lower() == "file"] or columns
         if len(columns) != 1:
-            names = _naming(header, columns or range(len(header.cells)))
+            names = naming(header, columns or range(len(header.cells)))
             raise UserError(f"{self.path}: {names} may name the files. Set config.file_column.")
         return header, columns[0]
 
@@ -193,7 +193,7 @@ class Table:
         headed = [at for at in header.matching(_SPLIT) if at in free]
         roles = {"split": headed or [*filter(holds_splits, free)]}
         if len(roles["split"]) > 1:
-            names = _naming(header, roles["split"])
+            names = naming(header, roles["split"])
             raise UserError(f"{self.path}: {names} may be the split. Keep one.")
         free = [at for at in free if at not in roles["split"]]
         roles |= self.optional_roles(free)
@@ -251,7 +251,7 @@ class Table:
         if not header.cells and len(columns) > 2 and text == columns[:1]:
             return text  # A name, then only numbers, such as a bounding box.
         if columns[1:] and not (header.cells and all(map(_are_marks, map(self._cells, columns)))):
-            names = _naming(header, columns)
+            names = naming(header, columns)
             raise NoLabels(f"{self.path}: {names} may hold the labels. Set config.label_column.")
         return columns
 
@@ -281,7 +281,7 @@ class Table:
             return [label for (label,) in cells]
         for row, marks in zip(self.rows, cells, strict=True):
             if marks.count("1") != 1 or not set(marks) <= {"0", "1"}:
-                raise self._error(row, f"{_naming(self.header, columns)} are not one-hot")
+                raise self._error(row, f"{naming(self.header, columns)} are not one-hot")
         return [self.header.at(columns[marks.index("1")]) for marks in cells]
 
     @property
@@ -302,21 +302,33 @@ class Table:
         pairs = zip(self.unlabelled(), self.labels, strict=True)
         return [entry for entry, label in pairs if self.is_pooled(label)]
 
-    def labelled(self) -> list[Entry]:
-        self.named("file")
+    def _given_labels(self) -> list[str | float | None]:
+        """Each row's label, checked; None for one that is unlabelled or withheld."""
         lines = {x: row.line for x, row in zip(self.labels[::-1], self.rows[::-1], strict=True)}
         lines = {label: line for label, line in lines.items() if not self.is_pooled(label)}
         labels.check_written(lines, self.path, self.may_combine)
+        numbered = self.class_names is not None
+
+        def given(label: str) -> str | int | None:
+            # Hugging Face gives -1 for a label that is withheld.
+            if label not in lines or (numbered and label == "-1"):
+                return None
+            return int(label) if numbered and label.isdecimal() else labels.tidy(label)
+
+        return [*map(given, self.labels)]
+
+    def labelled(self) -> list[Entry]:
+        self.named("file")
+        given = self._given_labels()
         if self.header.cells and not self.heads_its_labels and self.split in (None, "train"):
             notice(f"{self.path}: the labels are the column {min(self.label_headings)!r}.")
-        numbered, entries = self.class_names is not None, []
-        for row, entry, label, group in zip(
-            self.rows, self.unlabelled(), self.labels, self._groups(), strict=True
-        ):
-            # Hugging Face gives -1 for a label that is withheld.
-            if label in lines and (not numbered or label != "-1"):
-                given = int(label) if numbered and label.isdecimal() else labels.tidy(label)
-                entries.append(self._described(entry._replace(label=given, group=group), row))
+        entries = [
+            self._described(entry._replace(label=label, group=group), row)
+            for row, entry, label, group in zip(
+                self.rows, self.unlabelled(), given, self._groups(), strict=True
+            )
+            if label is not None
+        ]
         if withheld := len(self.rows) - len(entries) - len(self.pool):
             notice(f"{self.path}: not using {withheld:,} images whose label is -1.")
         return entries
@@ -350,5 +362,5 @@ def _are_marks(cells: list[str]) -> bool:
     return sum(labels.plain(cell) in ("0", "1") for cell in cells) > 0.8 * len(cells)
 
 
-def _naming(header: Row, columns: list[int] | range) -> str:
+def naming(header: Row, columns: list[int] | range) -> str:
     return "the columns " + ", ".join(repr(header.at(at) or at + 1) for at in columns)

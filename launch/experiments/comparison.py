@@ -4,46 +4,34 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import matplotlib.style
 from matplotlib.figure import Figure
 
 from launch.experiments.sweep import Results
+from launch.inference.trained import Score
+from launch.runs import kinds
 from launch.runtime.storage import replacing, write_json
 
-
-class Column(NamedTuple):
-    title: str
-    scale: float
-    decimals: int
-
-
-COLUMNS = {
-    "val_error": Column("Validation error %", 100, 2),
-    "error": Column("Test error %", 100, 2),
-    "error_with_copies": Column("Test error % with copies", 100, 2),
-    "nlpd": Column("NLPD", 1, 3),
-    "nlpd_with_copies": Column("NLPD with copies", 1, 3),
-    "nlpd_misclassified": Column("NLPD on mistakes", 1, 2),
-    "ece": Column("ECE", 1, 3),
-    "neg_elbo": Column("Negative ELBO", 1, 0),
-    "neg_log_evidence": Column("Negative log evidence", 1, 0),
-    "train_objective": Column("Training objective", 1, 0),
-    "train_seconds": Column("Training seconds", 1, 0),
-}
+_SECONDS = Score("train_seconds", "Training seconds", decimals=0, is_plotted=True)
 WITH_COPIES = {"error": "error_with_copies", "nlpd": "nlpd_with_copies"}
 """For a score without the test images that copy a training image, its key with them."""
 _COPIES_NOTE = (
     'Some test images copy a training image. The columns "with copies" score every test image, as '
     "papers do. The other test scores leave the copies out."
 )
-_PLOTTED = "error", "nlpd", "train_seconds"
+
+
+def columns() -> dict[str, Score]:
+    """Return the scores of every kind of model, by their keys."""
+    scores = (score for kind in kinds.KINDS.values() for score in kind.trained.scores)
+    return {score.key: score for score in [*scores, _SECONDS]}
 
 
 def values_of(runs: list[dict[str, Any]], key: str) -> list[float]:
     """Each run's figure, in the unit of its column."""
-    return [COLUMNS[key].scale * run[key] for run in runs if run.get(key) is not None]
+    return [columns()[key].scale * run[key] for run in runs if run.get(key) is not None]
 
 
 def standard_error(values: list[float]) -> float | None:
@@ -57,7 +45,11 @@ def summary(values: list[float], decimals: int) -> str:
 
 
 def cell(runs: list[dict[str, Any]], key: str) -> str:
-    return summary(values_of(runs, key), COLUMNS[key].decimals)
+    values, decimals = values_of(runs, key), columns()[key].decimals
+    if decimals is None:
+        largest = max(map(abs, values), default=0) or 1
+        decimals = max(2 - math.floor(math.log10(largest)), 0)
+    return summary(values, decimals)
 
 
 def markdown(rows: Sequence[Sequence[str]]) -> str:
@@ -81,15 +73,19 @@ def _with_both_scores(run: dict[str, Any]) -> dict[str, Any]:
 
 def _title(key: str, results: Results) -> str:
     if key in WITH_COPIES and _has_copies(results):
-        return f"{COLUMNS[key].title} without copies"
-    return COLUMNS[key].title
+        return f"{columns()[key].title} without copies"
+    return columns()[key].title
+
+
+def _keys_in(results: Results) -> list[str]:
+    return [key for key in columns() if any(values_of(runs, key) for runs in results.values())]
 
 
 def table(results: Results) -> str:
     """Return a Markdown table with a row for each config, and notes on what was scored."""
     if _has_copies(results):
         results = {label: list(map(_with_both_scores, runs)) for label, runs in results.items()}
-    keys = [key for key in COLUMNS if any(values_of(runs, key) for runs in results.values())]
+    keys = _keys_in(results)
     rows = [
         [f"`{label}`", str(len(runs)), *(cell(runs, key) for key in keys)]
         for label, runs in results.items()
@@ -105,11 +101,16 @@ def table(results: Results) -> str:
     return "\n\n".join([markdown([header, *rows]), *notes])
 
 
-def plot(results: Results, keys: Sequence[str] = _PLOTTED) -> Figure:
-    """A panel for each key: a dot for each seed, and a bar for the mean and its standard error."""
+def plot(results: Results, keys: Sequence[str] = ()) -> Figure:
+    """A panel for each key: a dot for each seed, and a bar for the mean and its standard error.
+
+    By default the keys are the results' main scores.
+    """
+    keys = keys or [key for key in _keys_in(results) if columns()[key].is_plotted]
     width = 3 * len(keys) + 0.08 * max(map(len, results))
     figure = Figure((width, 1.2 + 0.4 * len(results)), layout="constrained")
-    for axes, key in zip(figure.subplots(1, len(keys), sharey=True), keys, strict=True):
+    (panels,) = figure.subplots(1, len(keys), sharey=True, squeeze=False)
+    for axes, key in zip(panels, keys, strict=True):
         for row, runs in enumerate(results.values()):
             if values := values_of(runs, key):
                 axes.plot(values, [row] * len(values), ".", color="0.6")

@@ -8,7 +8,7 @@ import scipy
 from matplotlib.figure import Figure
 
 from launch.experiments import comparison
-from launch.experiments.comparison import COLUMNS
+from launch.experiments.comparison import columns
 from launch.experiments.study import Finished, Scale, Study
 from launch.experiments.sweep import Entry, Results
 
@@ -102,7 +102,7 @@ def _gps_and_networks(scale: Scale) -> list[Entry]:
 
 def _beside_published(finished: Finished, keys: tuple[str, ...]) -> str:
     published = _PUBLISHED.get(finished.dataset, {})
-    rows = [["Run", *itertools.chain(*((COLUMNS[key].title, "Published") for key in keys))]]
+    rows = [["Run", *itertools.chain(*((columns()[key].title, "Published") for key in keys))]]
     for label, runs in finished.results.items():
         ours = [comparison.cell(runs, key) for key in keys]
         theirs = published.get(label, ["none"] * len(keys))
@@ -146,7 +146,7 @@ def _selection_table(finished: Finished) -> str:
         ]
         correlation = scipy.stats.spearmanr(list(models.values())).statistic
         parts += [
-            comparison.markdown([[family, *(COLUMNS[key].title for key in keys)], *rows]),
+            comparison.markdown([[family, *(columns()[key].title for key in keys)], *rows]),
             f"Spearman's rank correlation of the objective with test NLPD: {correlation:.2f}.",
         ]
     return "\n\n".join([*parts, "The slides show this result as a plot, without figures."])
@@ -157,7 +157,7 @@ def _selection_plot(finished: Finished) -> Figure:
     for axes, (family, key) in zip(figure.subplots(1, 2), _FAMILIES.items(), strict=True):
         for label, point in _objectives_and_nlpds(finished.results, key).items():
             axes.plot(*point, "o", label=label)
-        axes.set(title=family, xlabel=COLUMNS[key].title, ylabel="Test NLPD")
+        axes.set(title=family, xlabel=columns()[key].title, ylabel="Test NLPD")
         axes.legend()
     return figure
 

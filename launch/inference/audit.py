@@ -21,8 +21,9 @@ class Audit(NamedTuple):
     Attributes:
         id: A file's name or a row's number; from the estimator, the image's place in `X`.
         label: The label that it was trained with.
-        suggested: The likeliest class, by a fit that never saw the image's group.
+        suggested: The likeliest class, or the value, by a fit that never saw the image's group.
         suspicion: 1 minus that fit's probability of `label`; 0 if no other group has the label.
+            For a number, that fit's probability of a value nearer to `suggested` than `label` is.
     """
 
     id: np.ndarray

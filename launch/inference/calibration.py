@@ -104,9 +104,10 @@ def _in_sample(
     )
 
 
-def _novelty_threshold(parts: list[_Part]) -> float | None:
-    novelty = np.concatenate([part.novelty for part in parts])
-    groups = np.concatenate([part.examples.groups for part in parts])
+def novelty_threshold(
+    novelty: Float[np.ndarray, " N"], groups: Int[np.ndarray, " N"]
+) -> float | None:
+    """Return the threshold that passes 95% of these held-out images. NaN stands for unknown."""
     if not (is_known := np.isfinite(novelty)).any():
         return None
     quantile = metrics.conformal_quantile(novelty[is_known], PASSING, groups[is_known])
@@ -114,12 +115,17 @@ def _novelty_threshold(parts: list[_Part]) -> float | None:
     return min(quantile, float(np.nanmax(novelty)))
 
 
-def _held_out_images(parts: list[_Part], novelty_threshold: float | None) -> HeldOutImages:
+def _novelty_threshold(parts: list[_Part]) -> float | None:
+    novelty = np.concatenate([part.novelty for part in parts])
+    return novelty_threshold(novelty, np.concatenate([part.examples.groups for part in parts]))
+
+
+def _held_out_images(parts: list[_Part], threshold: float | None) -> HeldOutImages:
     labels = np.concatenate([part.examples.labels for part in parts])
     groups = np.concatenate([part.examples.groups for part in parts])
     novelty = np.concatenate([part.novelty for part in parts])
     seen = outcomes(np.concatenate([part.log_probs for part in parts]), labels)
-    confidence = np.where(novelty > (novelty_threshold or np.inf), 0, seen.confidence)
+    confidence = np.where(novelty > (threshold or np.inf), 0, seen.confidence)
     return HeldOutImages(seen.nll, seen.correct, confidence, labels, groups)
 
 

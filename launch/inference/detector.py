@@ -15,7 +15,7 @@ from launch.data import normal, splits
 from launch.data.examples import Dataset, Examples, Pixels
 from launch.data.masks import read_mask
 from launch.inference import scoring
-from launch.inference.trained import Evaluation, Request, Result, Trained
+from launch.inference.trained import Evaluation, Request, Result, Score, Trained
 from launch.models.base import Model
 from launch.runtime.console import UserError, notice
 from launch.workdir.reference import Reference
@@ -57,7 +57,13 @@ class Detector(Trained):
 
     purpose = "knows only normal images"
     estimator_name = "AnomalyDetector"
-    reading = splits.Reading(normal.load, needs_classes=False)
+    reading = splits.Reading(normal.load, normal.read)
+    scores = (
+        Score("auroc", "AUROC", decimals=3, is_plotted=True),
+        Score("pixel_auroc", "Pixel AUROC", decimals=3),
+        Score("detected", "Detected %", scale=100, decimals=1),
+        Score("false_alarms", "False alarms %", scale=100, decimals=1),
+    )
 
     @classmethod
     def calibrated(cls, model: Model, data: Dataset) -> Self:

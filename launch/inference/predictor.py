@@ -1,6 +1,7 @@
 """A trained classifier."""
 
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,21 +10,18 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int, UInt8
 
 from bda_jax.metrics.uncertainty import label_set_limits
-from launch.data import further, grouping, splits
-from launch.data.examples import Dataset, Examples, Pixels
-from launch.features import near_copies
+from launch.data import grouping, splits
+from launch.data.examples import Dataset, Pixels
 from launch.inference import audit, calibration, results, scoring, suggestions, uncertainty
 from launch.inference.audit import DEFAULT_FOLDS, Audit
 from launch.inference.calibration import Examined
 from launch.inference.columns import prediction_columns
-from launch.inference.trained import Evaluation, Request, Result, Trained
-from launch.inference.uncertainty import DEFAULT_COVERAGE, Uncertainty
+from launch.inference.trained import Evaluation, Request, Result, Score, Trained
+from launch.inference.uncertainty import DEFAULT_COVERAGE, EXPORTED_COVERAGES, Uncertainty
 from launch.models.base import Model
-from launch.runtime import console
 from launch.runtime.console import UserError, notice
 from launch.workdir.reference import Reference
 
-_EXPORTED_COVERAGES = 0.8, 0.9, 0.95, 0.99
 _EXPORTED_MAX_ERRORS = 0.01, 0.02, 0.05, 0.1
 _DECISIONS = (
     "Its label set, for a coverage, has the top class and each class whose probability is at least "
@@ -42,6 +40,18 @@ class Predictor(Trained):
     purpose = "classifies images"
     estimator_name = "ImageClassifier"
     reading = splits.Reading(splits.load)
+    scores = (
+        Score("val_error", "Validation error %", scale=100, decimals=2),
+        Score("error", "Test error %", scale=100, decimals=2, is_plotted=True),
+        Score("error_with_copies", "Test error % with copies", scale=100, decimals=2),
+        Score("nlpd", "NLPD", decimals=3, is_plotted=True),
+        Score("nlpd_with_copies", "NLPD with copies", decimals=3),
+        Score("nlpd_misclassified", "NLPD on mistakes", decimals=2),
+        Score("ece", "ECE", decimals=3),
+        Score("neg_elbo", "Negative ELBO", decimals=0),
+        Score("neg_log_evidence", "Negative log evidence", decimals=0),
+        Score("train_objective", "Training objective", decimals=0),
+    )
 
     examined: Examined
     """What its calibration saw of the training images, for the report. It is not saved."""
@@ -93,10 +103,17 @@ class Predictor(Trained):
 
     def audit(self, data: str | Path | None = None, folds: int = DEFAULT_FOLDS) -> Audit:
         """What `launch.audit` writes. It reads the run's own data, from `data` if they moved."""
-        audit.require_folds(folds)
-        remedy = " An audit needs the images that trained: --data= says where they are now."
-        read = functools.partial(self.own_data, remedy, moved_to=str(data or ""))
-        return audit.audit(self.model, read(), folds, lambda: read(with_pool=True))
+        return self._audit_own_data(data, folds)
+
+    def audited(self, data: Dataset, folds: int, load_whole: Callable[[], Dataset]) -> Audit:
+        return audit.audit(self.model, data, folds, load_whole)
+
+    @staticmethod
+    def audit_summary(audit: Audit) -> str:
+        return (
+            f"The model would give {(audit.label != audit.suggested).sum():,} of the "
+            f"{len(audit.id):,} training images another label."
+        )
 
     def exported(self, images: UInt8[ArrayLike, "N H W C"]) -> dict[str, Array]:
         log_probs, novelty = scoring.traced(self.model, images, self.saved_reference)
@@ -128,20 +145,21 @@ class Predictor(Trained):
 
         return {
             "class_names": self.class_names,
-            "label_set_thresholds": {x: least_probabilities(x) for x in _EXPORTED_COVERAGES},
+            "label_set_thresholds": {x: least_probabilities(x) for x in EXPORTED_COVERAGES},
             "accept_thresholds": {x: least_confidence(x) for x in _EXPORTED_MAX_ERRORS},
             "rules": _DECISIONS,
         }
 
     def check(self, request: Request) -> None:
-        """A classifier can give them all."""
+        if request.coverage and not request.uncertainty:
+            raise UserError("--coverage is that of the label sets, which need --uncertainty.")
 
     def columns(self, images: Pixels, request: Request) -> dict[str, Any]:
         # Plain predictions must not need the run's own data.
         reference = self.reference if request != Request() else self.saved_reference
         judged, found, accepted = self.judge(images), None, None
-        if request.coverage:
-            found = uncertainty.of(judged, reference, request.coverage)
+        if request.uncertainty:
+            found = uncertainty.of(judged, reference, request.coverage or DEFAULT_COVERAGE)
         if request.max_error:
             accepted = uncertainty.accepted(judged, reference, request.max_error)
             notice(
@@ -149,11 +167,7 @@ class Predictor(Trained):
                 "review."
             )
         if (is_novel := uncertainty.is_novel(judged, reference)) is not None:
-            notice(
-                f"{is_novel.sum():,} of {len(images):,} images ({is_novel.mean():.0%}) look unlike "
-                "the training set, where about 5% of familiar ones would. "
-                f"{'is_novel marks' if found else '--uncertainty marks'} them."
-            )
+            uncertainty.announce_novel(is_novel, request.uncertainty)
         elif request == Request() and not reference.has_thresholds:
             notice(
                 "The model has no threshold for images that are unlike the training set. The "
@@ -167,48 +181,22 @@ class Predictor(Trained):
         validated = results.validated(model, data)
         return Evaluation(results.result(model, reference, scored, validated, data.train), scored)
 
-    def _has_seen(self, examples: Examples) -> Bool[np.ndarray, " N"]:
-        """Which images of another source share a group with a copy of a training image."""
-        try:
-            train = self.own_data().train
-        except (UserError, OSError) as error:
-            notice(f"Warning: only exact copies of training images can be left out. {error}")
-            known = self.saved_reference.digests[: self.record.task.num_train]
-            return np.isin(examples.groups, examples.groups[np.isin(examples.digests, known)])
-        config = self.record.choice.config
-        apart = [train.groups.astype(str), (-1 - examples.groups).astype(str)]
-        with console.muted():
-            train, test = grouping.of_source([train, examples], apart, config.near_copies)
-        data = Dataset(train, test.take(np.arange(0)), test, self.record.data)
-        data = near_copies.settled(data, config, self.model.encoder)
-        return data.is_seen(data.test)
-
     def rescored(self, split: str, source: str | None) -> Result:
-        model, reference, train = self.model, self.saved_reference, None
-        finished = self.workdir.result(self.step) if self.workdir else {}
-        validated = {name: finished.get(name) for name in ("val_error", "val_nlpd")}
-        if source is None:
-            own = self.own_data(remedy=" --data= scores other data.")
-            examples, train = getattr(own, split), own.train
-            is_seen = own.is_seen(examples)
-            validated = validated if finished else results.validated(model, own)
-        else:
-            config = self.record.choice.config
-            columns = splits.columns_of(config)
-            examples = further.labelled(
-                source, split, self.record.data, columns, config.near_copies
-            )
-            is_seen = self._has_seen(examples)
+        model, reference = self.model, self.saved_reference
+        own: Dataset | None
         if source is None and split == "test":
+            own = self.own_data(remedy=" --data= scores other data.")
             scored = results.held_out(model, reference, own)
-        elif split == "train" or is_seen.all():
-            if is_seen.any():
-                notice("The model has trained on these images, so the scores flatter it.")
-            scored = results.scored(model, reference, examples, np.zeros_like(is_seen))
         else:
+            examples, is_seen, own = self._to_score(split, source)
             scored = results.scored(model, reference, examples, is_seen)
         if len(scored.examples) == 0:
             raise UserError(f"The run has no {split} images.")
+        finished = self.workdir.result(self.step) if self.workdir else {}
+        validated = {name: finished.get(name) for name in ("val_error", "val_nlpd")}
+        if own and not finished:
+            validated = results.validated(model, own)
+        train = own.train if own else None
         return results.result(model, reference, scored, validated, train)
 
     @staticmethod

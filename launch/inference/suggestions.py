@@ -118,10 +118,22 @@ def suggest(
     judged = scoring.judge(model, images, reference, with_features=True)
     assert judged.features is not None
     log_probs = judged.log_probs
-    groups = near_copies.of_unlabelled(images, model.record.choice.config, model.encoder)
     if (is_novel := uncertainty.is_novel(judged, reference)) is not None:
         log_probs = np.where(is_novel[:, None], -np.log(log_probs.shape[1]), log_probs)
+    return covering(model, reference, images, judged.features, log_probs, count)
+
+
+def covering(
+    model: Model,
+    reference: Reference,
+    images: Pixels,
+    features: Float[np.ndarray, "N D"],
+    log_probs: Float[np.ndarray, "N K"] | None,
+    count: int,
+) -> Int[np.ndarray, " M"]:
+    """Rows of `images` that cover what the model's training images do not, by its `features`."""
+    groups = near_copies.of_unlabelled(images, model.record.choice.config, model.encoder)
     is_own = np.isin(digests_of(images), reference.digests)
     gp = reference.feature_gp
     labelled: Any = gp.posterior.inputs if gp else model.training_features()
-    return checked(chosen(log_probs, judged.features, groups, is_own, count, labelled), count)
+    return checked(chosen(log_probs, features, groups, is_own, count, labelled), count)

@@ -3,6 +3,8 @@
 import abc
 import contextlib
 import dataclasses
+import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -13,14 +15,16 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt8
 
 from launch.data import further, grouping, in_memory, manifest, preparation
 from launch.data.arrays import Columns
-from launch.data.examples import Dataset, Pixels
-from launch.data.splits import Reading
+from launch.data.examples import Dataset, Examples, Pixels
+from launch.data.splits import Reading, columns_of
+from launch.features import near_copies
 from launch.inference import overlays, scoring
-from launch.inference.audit import DEFAULT_FOLDS, Audit
+from launch.inference.audit import DEFAULT_FOLDS, Audit, require_folds
 from launch.inference.scoring import Judged
 from launch.inference.uncertainty import DEFAULT_COVERAGE, Uncertainty
 from launch.models.base import Explanation, Model
-from launch.runtime.console import UserError
+from launch.runtime import console
+from launch.runtime.console import UserError, notice
 from launch.workdir.folder import Workdir
 from launch.workdir.migrations import labelling
 from launch.workdir.own_data import NOTHING, Begun, Given, OwnData
@@ -34,10 +38,25 @@ _EXPORTED_BATCH = 8
 
 
 class Request(NamedTuple):
-    """What `launch.predict` is asked for beside its usual columns; None for what it is not."""
+    """What `launch.predict` is asked for beside its usual columns."""
 
+    uncertainty: bool = False
     coverage: float | None = None
     max_error: float | None = None
+
+
+class Score(NamedTuple):
+    """A key of result.json, as `launch.compare` shows it.
+
+    Attributes:
+        decimals: None suits a score in the user's own unit, and shows three significant digits.
+    """
+
+    key: str
+    title: str
+    scale: float = 1
+    decimals: int | None = None
+    is_plotted: bool = False
 
 
 class Evaluation(NamedTuple):
@@ -63,6 +82,7 @@ class Trained(abc.ABC):
     """Ends the sentence "This model ...", where it cannot do what is asked."""
     estimator_name: ClassVar[str]
     reading: ClassVar[Reading]
+    scores: ClassVar[tuple[Score, ...]]
 
     # What each kind of model has its own way of doing.
 
@@ -104,8 +124,14 @@ class Trained(abc.ABC):
 
     def check(self, request: Request) -> None:
         """Refuse what `columns` cannot give, before any image is read."""
-        if request.coverage or request.max_error:
-            raise self._refusal("--uncertainty" if request.coverage else "--max_error")
+        for flag, value in request._asdict().items():
+            if value:
+                raise self._refusal(f"--{flag}")
+
+    @staticmethod
+    def subject(data: Dataset) -> str:
+        """Ends the words "N test images ...", with which a run starts."""
+        return f"of {len(data.description.class_names)} classes"
 
     def _map_floor(self, values: Float[np.ndarray, "h w"]) -> float:
         """The value above which a map is drawn."""
@@ -129,6 +155,15 @@ class Trained(abc.ABC):
 
     def audit(self, data: str | Path | None = None, folds: int = DEFAULT_FOLDS) -> Audit:
         raise self._refusal("An audit")
+
+    def audited(self, data: Dataset, folds: int, load_whole: Callable[[], Dataset]) -> Audit:
+        """`audit`, with the run's data at hand. `load_whole` adds all that training needs."""
+        raise self._refusal("An audit")
+
+    @staticmethod
+    def audit_summary(audit: Audit) -> str:
+        """What an audit found, for a person."""
+        raise NotImplementedError
 
     # What all share.
 
@@ -205,7 +240,9 @@ class Trained(abc.ABC):
 
     def require_maps(self) -> None:
         if not self.has_maps:
-            raise UserError("Only pretrained_tick and pretrained_anomaly have maps.")
+            raise UserError(
+                "Only pretrained_tick, pretrained_anomaly and pretrained_regression have maps."
+            )
 
     def _explained_labels(self, images: Pixels) -> Int[np.ndarray, " N"]:
         """The output that each map is of, unless the caller says."""
@@ -223,7 +260,7 @@ class Trained(abc.ABC):
         return self.model.explain(pixels, shown, self.saved_reference)
 
     def maps(self, images: UInt8[ArrayLike, "N H W C"]) -> Float[np.ndarray, "N h w"]:
-        """Over the whole image: how unusual each place is, or its support for the image's label."""
+        """Each place's novelty, support for the image's label, or share of its value."""
         return self.explain(images).maps
 
     def overlay(
@@ -268,6 +305,52 @@ class Trained(abc.ABC):
             return own.reload(with_pool, completed)
         except UserError as error:
             raise UserError(f"The run's own data cannot be read. {error}{remedy}") from None
+
+    def _audit_own_data(self, moved_to: str | Path | None, folds: int) -> Audit:
+        require_folds(folds)
+        remedy = " An audit needs the images that trained: --data= says where they are now."
+        read = functools.partial(self.own_data, remedy, moved_to=str(moved_to or ""))
+        return self.audited(read(), folds, lambda: read(with_pool=True))
+
+    def _has_seen(self, examples: Examples) -> Bool[np.ndarray, " N"]:
+        """Which images of another source share a group with a copy of a training image."""
+        try:
+            train = self.own_data().train
+        except (UserError, OSError) as error:
+            notice(f"Warning: only exact copies of training images can be left out. {error}")
+            known = self.saved_reference.digests[: self.record.task.num_train]
+            return np.isin(examples.groups, examples.groups[np.isin(examples.digests, known)])
+        config = self.record.choice.config
+        apart = [train.groups.astype(str), (-1 - examples.groups).astype(str)]
+        with console.muted():
+            train, test = grouping.of_source([train, examples], apart, config.near_copies)
+        data = Dataset(train, test.take(np.arange(0)), test, self.record.data)
+        data = near_copies.settled(data, config, self.model.encoder)
+        return data.is_seen(data.test)
+
+    def _to_score(
+        self, split: str, source: str | None
+    ) -> tuple[Examples, Bool[np.ndarray, " N"], Dataset | None]:
+        """Return a split of `source`, and which of its images to leave out as seen in training.
+
+        Without a source it is a split of the run's own data, and those follow.
+        """
+        if source is None:
+            own = self.own_data(remedy=" --data= scores other data.")
+            examples = getattr(own, split)
+            is_seen = own.is_seen(examples)
+        else:
+            config, own = self.record.choice.config, None
+            columns, read = columns_of(config), self.reading.read
+            examples = further.labelled(
+                source, split, self.record.data, columns, config.near_copies, read
+            )
+            is_seen = self._has_seen(examples)
+        if split != "train" and not is_seen.all():
+            return examples, is_seen, own
+        if is_seen.any():
+            notice("The model has trained on these images, so the scores flatter it.")
+        return examples, np.zeros_like(is_seen), own
 
     def save(self, workdir: Workdir) -> None:
         """Write the model, its thresholds and config.json."""

@@ -1,5 +1,6 @@
 """Label sets, the flag of novelty and decisions: each a small function of held-out predictions."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from launch.runtime.console import UserError, notice
 from launch.workdir.reference import HeldOutImages, Reference
 
 DEFAULT_COVERAGE = 0.9
+EXPORTED_COVERAGES = 0.8, 0.9, 0.95, 0.99
 
 
 class Uncertainty(NamedTuple):
@@ -40,6 +42,11 @@ def require_fraction(name: str, value: float) -> None:
         raise UserError(f"The {name} must be between 0 and 1, given {value}.")
 
 
+def groups_for(coverage: float) -> int:
+    """Return the fewest held-out groups whose conformal quantile is finite."""
+    return math.ceil(round(coverage / (1 - coverage), 9))
+
+
 def num_groups(held_out: HeldOutImages) -> int:
     return len(np.unique(held_out.groups))
 
@@ -47,6 +54,14 @@ def num_groups(held_out: HeldOutImages) -> int:
 def is_novel(judged: Judged, reference: Reference) -> Bool[np.ndarray, " N"] | None:
     threshold = reference.novelty_threshold
     return None if judged.novelty is None or threshold is None else judged.novelty > threshold
+
+
+def announce_novel(is_novel: Bool[np.ndarray, " N"], is_written: bool) -> None:
+    notice(
+        f"{is_novel.sum():,} of {len(is_novel):,} images ({is_novel.mean():.0%}) look unlike the "
+        "training set, where about 5% of familiar ones would. "
+        f"{'is_novel' if is_written else '--uncertainty'} marks them."
+    )
 
 
 def label_sets(
@@ -57,11 +72,11 @@ def label_sets(
 
 
 def of(judged: Judged, reference: Reference, coverage: float) -> Uncertainty:
-    needed, count = np.ceil(round(coverage / (1 - coverage), 9)), num_groups(reference.held_out)
+    needed, count = groups_for(coverage), num_groups(reference.held_out)
     if count < needed:
         notice(
             f"Warning: every label set holds every class. A coverage of {coverage:g} needs "
-            f"{needed:,.0f} held-out images of different groups, and the model has {count:,}. "
+            f"{needed:,} held-out images of different groups, and the model has {count:,}. "
             "config.val_size holds some out."
         )
     log_probs, fraction = judged.log_probs, judged.epistemic_fraction

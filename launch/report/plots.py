@@ -97,6 +97,26 @@ def reliability(axes: Axes, bins: Sequence[Bin]) -> None:
     axes.grid()
 
 
+@_chart(5.4, 5.0)
+def predicted_against_true(
+    axes: Axes,
+    targets: Float[np.ndarray, " N"],
+    values: Float[np.ndarray, " N"],
+    bounds: Float[np.ndarray, "N 2"] | None,
+) -> None:
+    colours = np.full(len(targets), COLOURS[0])
+    if bounds is not None:
+        lower, upper = bounds.T
+        colours[(targets < lower) | (targets > upper)] = COLOURS[1]
+        axes.vlines(targets, lower, upper, colours.tolist(), alpha=0.3, linewidth=1)
+    axes.scatter(targets, values, s=12, c=colours, linewidths=0, zorder=3)
+    ends = [targets.min(), targets.max()]
+    axes.plot(ends, ends, color="#9aa3af", linestyle="--", linewidth=1)
+    axes.set(xlabel="true", ylabel="predicted")
+    axes.locator_params(nbins=6)
+    axes.grid()
+
+
 @_chart(4.6, 3.0)
 def rejection(axes: Axes, errors: Float[np.ndarray, " N"]) -> None:
     """The error on what is kept. The last tenth has too few images to show."""

@@ -3,10 +3,17 @@
 import importlib
 from typing import NamedTuple
 
-from launch.configs import Config, OnePassConfig, PretrainedAnomalyConfig, RunConfig
+from launch.configs import (
+    Config,
+    OnePassConfig,
+    PretrainedAnomalyConfig,
+    PretrainedRegressionConfig,
+    RunConfig,
+)
 from launch.data.examples import Dataset
 from launch.inference.detector import Detector
 from launch.inference.predictor import Predictor
+from launch.inference.regressor import Regressor
 from launch.inference.trained import Evaluation, Trained
 from launch.models.base import Model
 from launch.models.closed_form import ClosedForm
@@ -37,6 +44,7 @@ KINDS: dict[type, Kind] = {
     Config: Kind(Stepped, Predictor, "launch.report.page"),
     OnePassConfig: Kind(ClosedForm, Predictor, "launch.report.page"),
     PretrainedAnomalyConfig: Kind(ClosedForm, Detector, "launch.report.anomaly_page"),
+    PretrainedRegressionConfig: Kind(ClosedForm, Regressor, "launch.report.regression_page"),
 }
 
 

@@ -135,9 +135,8 @@ def train(
         _require_same_run(chosen, data)
         notice(
             f"{len(data.train):,} training, {len(data.val):,} validation and "
-            f"{len(data.test):,} test images of {len(data.description.class_names)} "
-            f"classes, on {jax.device_count()} {jax.default_backend()} device(s). "
-            f"Workdir: {workdir.path}"
+            f"{len(data.test):,} test images {kind_of(chosen.config).trained.subject(data)}, "
+            f"on {jax.device_count()} {jax.default_backend()} device(s). Workdir: {workdir.path}"
         )
         run = Record.new(chosen, data.description)
         if devices.is_writer():

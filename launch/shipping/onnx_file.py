@@ -1,6 +1,7 @@
 """A function of uint8 images as an ONNX model: a plain graph, for any batch size."""
 
 import json
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -40,9 +41,12 @@ def translated(
     It is traced for one image, since the models tile their work by the batch's size.
     """
     image = jax.ShapeDtypeStruct(image_shape, np.uint8)
-    traced, shapes = jax.make_jaxpr(
-        lambda image: {name: x[0] for name, x in function(image[None]).items()}, return_shape=True
-    )(image)
+
+    def of_one(image: Any) -> dict[str, Any]:
+        # JAX would sort a plain dictionary's keys.
+        return OrderedDict((name, x[0]) for name, x in function(image[None]).items())
+
+    traced, shapes = jax.make_jaxpr(of_one, return_shape=True)(image)
     jaxpr, _ = dce_jaxpr(traced.jaxpr, [True] * len(shapes), instantiate=True)
     if _is_random(jaxpr):
         raise refusal("its predictions are sampled, as with a variational GP or dropout_samples")
@@ -51,10 +55,8 @@ def translated(
         results = graph.run(traced.replace(jaxpr=jaxpr), [graph.images])
     except Untranslatable as error:
         raise refusal(f"it uses {error}, which is not translated") from None
-    # JAX sorts a dictionary's keys, which puts novelty first.
-    outputs = dict(reversed([*zip(shapes, results, strict=True)]))
     model = onnx.helper.make_model(
-        graph.finished(outputs),
+        graph.finished(dict(zip(shapes, results, strict=True))),
         ir_version=_IR_VERSION,
         opset_imports=[onnx.helper.make_opsetid("", _OPSET)],
         producer_name="bda-jax",

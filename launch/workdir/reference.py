@@ -30,6 +30,13 @@ class HeldOutImages(NamedTuple):
         return np.where(self.is_correct, 0, self.nll)
 
 
+class Residuals(NamedTuple):
+    """A regression's errors in its own deviations, each by a model that never saw the group."""
+
+    values: Float[np.ndarray, " M"]
+    groups: Int[np.ndarray, " M"]
+
+
 class Reference(NamedTuple):
     """The defaults are those of a model that has seen no held-out image.
 
@@ -39,6 +46,7 @@ class Reference(NamedTuple):
         feature_gp: For a model that is no GP, one on its features, whose variance is its novelty.
         link: What follows the temperature, for a model of gradient steps.
         temperature: What divides such a model's logits, if it is calibrated.
+        residuals: What a model of numbers has in place of `held_out`.
     """
 
     novelty_threshold: float | None = None
@@ -52,6 +60,7 @@ class Reference(NamedTuple):
     feature_gp: Fit | None = None
     link: ClassLink | None = None
     temperature: float | None = None
+    residuals: Residuals | None = None
 
     @property
     def has_thresholds(self) -> bool:

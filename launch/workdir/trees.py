@@ -25,11 +25,11 @@ from launch.data.examples import Description
 from launch.runtime.console import UserError
 from launch.runtime.storage import remove_partials, replacing
 from launch.workdir.migrations import classes
-from launch.workdir.reference import Fitted, HeldOutImages, Progress, Reference, SavedFit
+from launch.workdir.reference import Fitted, HeldOutImages, Progress, Reference, Residuals, SavedFit
 
 STRUCTURE = "structure"
 _NAMED = (
-    *(Description, Fitted, HeldOutImages, Progress, Reference, SavedFit),
+    *(Description, Fitted, HeldOutImages, Progress, Reference, Residuals, SavedFit),
     *(HeldOut, PatchGeometry, RidgeSearch, Statistics),
 )
 """These have their names as tags, as every `PyTree` of ours has."""

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from launch.data import labels, sources
+from launch import configs
+from launch.data import labels, sources, splits
 from launch.data.arrays import Raw, Source
 from launch.runtime.console import UserError
 from tests.commands.test_image_files import GREY, save
@@ -147,10 +148,12 @@ def test_labels_with_spare_axes(shape):
         (np.arange(18, 77), True),
         (np.array(["20", "35", "61"] * 4), True),
         (np.repeat(np.arange(40.0), np.arange(1, 41)), True),
+        (np.array(["0.5", "1,25", "2"] * 4), True),
         (np.arange(200) % 100, False),
         (np.array([3, 5, 8] * 4), False),
     ],
 )
-def test_whole_numbers_such_as_ages_are_said_to_have_no_order(given, is_told):
-    source = Source({"train": Raw(np.zeros((len(given), 2, 2)), given, "")})
-    assert ("have no order" in sources.summary(source)) == is_told
+def test_whole_numbers_such_as_ages_are_said_to_have_no_order(given, is_told, capsys):
+    source = Source({"train": Raw(np.zeros((len(given), 2, 2), np.uint8), given, "")})
+    splits.load(configs.named("pretrained_tick"), source)
+    assert ("have no order" in capsys.readouterr().err) == is_told

@@ -12,8 +12,9 @@ import pytest
 
 from bda_jax import heads
 from launch import audit, configs, evaluate, export, predict, train
-from launch.data import splits
-from launch.inference.trained import Evaluation, Trained
+from launch.data import splits, targets
+from launch.experiments import comparison
+from launch.inference.trained import Evaluation, Score, Trained
 from launch.models.closed_form import ClosedForm
 from launch.runs import kinds
 from launch.runtime.console import UserError
@@ -32,27 +33,18 @@ class RidgeFit(heads.Fit):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RidgeConfig(configs.OnePassConfig):
+    use_all_labels: bool = True
+
     def make_fit(self, task, data):
         x = data.inputs[np.arange(task.num_train)].reshape(task.num_train, -1)
         weights = np.linalg.solve(x.T @ x + 1e-3 * np.eye(x.shape[1]), x.T @ data.targets)
         return RidgeFit(np.float32(weights), None, None, None)
 
 
-def divide(config, source, form, group):
-    """Every image is of one class, and its label is its target."""
-    zeros = {name: np.zeros(len(raw.labels), np.int32) for name, raw in source.splits.items()}
-    plain = {name: raw._replace(labels=zeros[name]) for name, raw in source.splits.items()}
-    parts, form = splits.prepared(source._replace(splits=plain), config, form, zeros, group)
-    train, test = (
-        dataclasses.replace(parts[name], targets=source.splits[name].labels.astype(float))
-        for name in ("train", "test")
-    )
-    used = [train, test.take(np.arange(0)), test]
-    return splits.dataset(used, used, form, ("value",), ("value",))
-
-
 class Regressor(Trained):
-    purpose, estimator_name, reading = "predicts numbers", "", splits.Reading(divide)
+    purpose, estimator_name = "predicts numbers", ""
+    reading = splits.Reading(targets.load, targets.read)
+    scores = (Score("ridge_mae", "The ridge's error"),)
 
     @classmethod
     def calibrated(cls, model, data):
@@ -66,14 +58,14 @@ class Regressor(Trained):
 
     def evaluated(self, data):
         errors = self.columns(data.test.images, None)["value"] - data.test.targets
-        return Evaluation({"step": self.step, "mae": float(np.abs(errors).mean())}, None)
+        return Evaluation({"step": self.step, "ridge_mae": float(np.abs(errors).mean())}, None)
 
     def rescored(self, split, source):
         return self.evaluated(self.own_data()).result
 
     @staticmethod
     def summary(result):
-        return f"Mean absolute error {result['mae']:.3f}."
+        return f"Mean absolute error {result['ridge_mae']:.3f}."
 
 
 def write(trained, data, workdir, evaluation):
@@ -97,7 +89,9 @@ def test_it_trains_refits_predicts_and_exports(tmp_path, monkeypatch, capsys):
         train.main(["--config=ridge.py", "--config.data=d.npz", "--workdir=run"])
     capsys.readouterr()
     evaluate.main(["--workdir=run"])
-    assert json.loads(capsys.readouterr().out)["mae"] < 0.05
+    result = json.loads(capsys.readouterr().out)
+    assert result["ridge_mae"] < 0.05
+    assert "The ridge's error" in comparison.table({"ridge": [result]})
     assert repr(float(values[0])) in (tmp_path / "run" / "examples.csv").read_text()
     assert "Mean absolute error" in (tmp_path / "run" / "report.html").read_text()
 

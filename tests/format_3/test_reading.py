@@ -53,6 +53,16 @@ def test_a_released_run_keeps_its_masks_and_its_pool(tmp_path):
     assert [*map(len, former_pools(str(tmp_path), GUESSED, 3))] == [12, 9]
 
 
+def test_a_file_with_two_labels_had_its_last_and_is_now_refused(tmp_path):
+    for name in "ab":
+        write_scan(tmp_path / f"{name}.dcm")
+    (tmp_path / "labels.csv").write_text("file,label\na.dcm,x\nb.dcm,y\na.dcm,z")
+    former = next(former_sources(str(tmp_path), GUESSED, True, 3))
+    assert former.splits["train"].labels.tolist() == ["z", "y"]
+    with pytest.raises(UserError, match="line 4: line 2 gives this file another label"):
+        sources.read(str(tmp_path))
+
+
 def test_only_if_every_reading_refuses_is_the_first_refusal_raised(tmp_path):
     for name in "a/1.IMA", "b/1.IMA":
         write_scan(tmp_path / name)

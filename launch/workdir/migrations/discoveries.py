@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from launch.configs import RunConfig
+from launch.configs import PretrainedAnomalyConfig, RunConfig
 from launch.data import further, grouping, splits
 from launch.data.arrays import Columns, Source
 from launch.data.examples import Dataset, Description, Examples
@@ -40,6 +40,14 @@ def _groupings(first_format_version: int) -> Iterator[Group]:
     yield grouping.of_source
 
 
+def _sources(config: RunConfig, reading: Reading, first_format_version: int) -> Iterable[Source]:
+    columns = splits.columns_of(config)
+    if first_format_version > 3:
+        return [reading.read(config.data, columns)]
+    needs_classes = not isinstance(config, PretrainedAnomalyConfig)
+    return readings.former_sources(config.data, columns, needs_classes, first_format_version)
+
+
 def _with_pool(
     data: Dataset, config: RunConfig, source: Source, pool: Any, recorded: Description, version: int
 ) -> Dataset:
@@ -68,9 +76,8 @@ def matching(
 
     `given` and `pool` take the place of the config's sources.
     """
-    columns, version = splits.columns_of(config), first_format_version
-    former = readings.former_sources(config.data, columns, reading.needs_classes, version)
-    for source in [given] if given else former:
+    version = first_format_version
+    for source in [given] if given else _sources(config, reading, version):
         for group in _groupings(version):
             try:
                 data = reading.divide(config, source, recorded.form, group)

@@ -71,6 +71,10 @@ class _Table3(Table):
 class _Tables3(layouts.Tables):
     table_type = _Table3
 
+    def distinct(self, found: list[Entry]) -> list[Entry]:
+        """Leave it to a file's last row to give its label."""
+        return found
+
 
 class _Folder3(layouts.Folder):
     tables_type = _Tables3
