@@ -153,10 +153,14 @@ def test_a_released_gp_gives_what_it_holds_and_the_rest_from_its_data(tmp_path, 
     ("command", "flags", "cause"),
     [
         (predict, ["--uncertainty", "--coverage=90"], "between 0 and 1"),
-        (predict, ["--coverage=0.9"], "need --uncertainty"),
         (suggest, ["--count=0"], "whole number from 1"),
     ],
 )
 def test_bad_flags_are_refused_before_any_work(command, flags, cause, tmp_path):
     with pytest.raises(UserError, match=cause):
         written(command, tmp_path, tmp_path, "--data=x", *flags)
+
+
+def test_a_classifiers_coverage_is_refused_alone_before_any_image_is_read(workdir, tmp_path):
+    with pytest.raises(UserError, match="need --uncertainty"):
+        written(predict, workdir, tmp_path, "--data=x", "--coverage=0.9")
