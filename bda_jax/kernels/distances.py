@@ -68,10 +68,14 @@ def squared_distances(x: Float[Array, "N D"], y: Float[Array, "M D"]) -> Float[A
     The derivative is a matrix product, so no [N, M, D] tensor is built in either direction.
     """
 
-    def add_dimension(total: Array, columns: tuple[Array, Array]) -> tuple[Array, None]:
-        return total + jnp.square(columns[0][:, None] - columns[1]), None
+    def squares(a: Array, b: Array) -> Array:
+        # XLA may fuse the product that made one side into the subtraction, and not round it.
+        return jnp.where(a[:, None] == b, 0, jnp.square(a[:, None] - b))
 
-    first = jnp.square(x[:, :1] - y[:, 0])
+    def add_dimension(total: Array, columns: tuple[Array, Array]) -> tuple[Array, None]:
+        return total + squares(*columns), None
+
+    first = squares(x[:, 0], y[:, 0])
     return lax.scan(add_dimension, first, (x.T[1:], y.T[1:]), unroll=12)[0]
 
 

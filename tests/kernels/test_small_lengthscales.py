@@ -1,35 +1,32 @@
 """In float32, a small lengthscale magnifies the rounding in expanded squared distances."""
 
-import os
-
 import jax
 import numpy as np
 import pytest
 
 from bda_jax import kernels
-from tests.kernels.support import QUICK_COMPILE, assert_close, run, uniform
+from tests.kernels.support import assert_close, run, uniform
 from tests.marks import slow
 
 # Sparse images, so that many patches are equal and the others far apart.
 IMAGES = np.float32(np.ceil(8 * uniform(0, 2, 7, 7, 1)) / 8.5 * (uniform(1, 2, 7, 7, 1) < 0.12))
 
-# Equal patches are exactly 0 apart only if XLA does not fuse their scaling into the subtraction.
-# The code generator that conftest.py chooses does so, and the default one does when it optimises.
-UNFUSED = dict(QUICK_COMPILE)
-if "xla_cpu_use_fusion_emitters" in os.environ["XLA_FLAGS"]:
-    UNFUSED["xla_cpu_use_fusion_emitters"] = True
+# An optimising compiler fuses the patches' scaling into their subtraction, with other rounding.
+OPTIMISED = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
 
 
 @pytest.mark.parametrize(
-    "base",
+    ("base", "options"),
     [
-        lambda length: kernels.RBF(2.0, length),
-        slow(lambda length: kernels.Matern32(2.0, length * np.ones(9, "f"))),
-        slow(lambda length: kernels.Mapped(kernels.RBF(2.0, length), np.eye(9, dtype="f") + 0.3)),
+        (lambda length: kernels.RBF(2.0, length), {}),
+        slow(lambda length: kernels.Matern32(2.0, length * np.ones(9, "f")), OPTIMISED),
+        slow(
+            lambda length: kernels.Mapped(kernels.RBF(2.0, length), np.eye(9, dtype="f") + 0.3), {}
+        ),
     ],
     ids=["rbf", "matern-ard", "mapped"],
 )
-def test_only_equal_patches_covary_and_only_the_variance_has_a_gradient(base):
+def test_only_equal_patches_covary_and_only_the_variance_has_a_gradient(base, options):
     patches = np.array(run(kernels.PatchGeometry(3).extract, IMAGES))
     equal = 2.0 * np.all(patches[:, :, None, None] == patches, axis=-1)
     expected = {
@@ -48,7 +45,7 @@ def test_only_equal_patches_covary_and_only_the_variance_has_a_gradient(base):
         values["per_patch"] = kernels.PatchResponse(base, 3).kuf(z, x)
         return sum(value.mean() for value in values.values()), values
 
-    differentiate = jax.jit(jax.grad(total, (0, 1, 2), has_aux=True), compiler_options=UNFUSED)
+    differentiate = jax.jit(jax.grad(total, (0, 1, 2), has_aux=True), compiler_options=options)
     for length in (1e-3, 1e-6, 1e-30):
         gradients, values = differentiate(base(length), kernels.InducingPatches(patches[0]), IMAGES)
         assert_close(values, expected, 1e-6)
