@@ -9,6 +9,7 @@ from bda_jax.gp.initialisation import choose_inducing_patches, warm_start
 from bda_jax.gp.invariances import learn_invariances
 from bda_jax.gp.layers import ConvLayer, SparseGP
 from bda_jax.gp.likelihoods import Gaussian, Likelihood, Softmax
+from bda_jax.gp.optimisation import Trace
 from bda_jax.gp.variational import WhitenedGaussian
 from bda_jax.gp.wide import Stacked, WideLayer
 from bda_jax.gp.wrappers import as_classifier
@@ -26,6 +27,7 @@ __all__ = [
     "SparseGP",
     "SparsePosterior",
     "Stacked",
+    "Trace",
     "WhitenedGaussian",
     "WideLayer",
     "as_classifier",

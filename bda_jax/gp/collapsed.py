@@ -1,26 +1,30 @@
 """Sparse GPs whose q(u) is solved for, and not found by gradient steps (Titsias, 2009).
 
 With whitened features Phi [N, F] and noise variance s, q(v) has the precision B = I + Phi^T Phi / s
-and the mean B^-1 Phi^T y / s. All K outputs share B.
+and the mean B^-1 Phi^T (y - m) / s, for the prior's mean m. All K outputs share B.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from bda_jax._core.checks import require_at_least
-from bda_jax.gp import laplace, strips
-from bda_jax.gp.exact import as_targets, moments
+from bda_jax.gp import laplace, random_features, strips
+from bda_jax.gp.data_checks import MOST_COMPARED, warn_if_unrelated
+from bda_jax.gp.exact import joint_moments, moments
 from bda_jax.gp.features import Features
 from bda_jax.gp.held_out import leave_groups_out
 from bda_jax.gp.linalg import DEFAULT_JITTER
+from bda_jax.gp.regression import DEFAULT_NOISE, Mean, RegressionGP, as_targets, with_mean
+from bda_jax.gp.sampling import joint_samples, standard_normal
 from bda_jax.gp.strips import Strips
 from bda_jax.kernels import Kernel
 from bda_jax.kernels.distances import matmul
-from bda_jax.kernels.pytree import PyTree, as_float, from_log, static, to_log
+from bda_jax.kernels.pytree import ArrayOrList, PyTree, as_float, static
 
 
 class Statistics(NamedTuple):
@@ -43,25 +47,60 @@ class SparsePosterior(PyTree):
     """q(v) = N(weights, scale * B^-1) on whitened inducing variables, from a `CollapsedGP`.
 
     Attributes:
-        noise_variance: s, or None for a softmax likelihood.
+        noise_variance: s, one for each example, or None for a softmax likelihood.
         scale: A factor on the kernel and on any noise.
         log_evidence: log p(y) under the finite-rank kernel Qff. It is exact for a Gaussian
             likelihood, and an approximation, not a bound, for the softmax.
+        mean: The prior's, as `CollapsedGP` has it.
     """
 
     features: Features
     weights: Float[Array, "F K"]
     factor: Strips
-    noise_variance: Float[Array, ""] | None
+    noise_variance: Float[Array, "*N"] | None
     scale: Float[Array, ""]
     log_evidence: Float[Array, ""]
     num_classes: int | None = static()
+    mean: Any = None
 
     def predict(self, x: ArrayLike | PyTree) -> tuple[Float[Array, "N K"], Float[Array, "N K"]]:
-        """The latent mean phi^T m, and the variance Kff - Qff + phi^T B^-1 phi."""
+        """The latent mean m + phi^T weights, and the variance Kff - Qff + phi^T B^-1 phi."""
         features, residual = self.features.with_residual(x)
         mean, whitened = self._project(features)
-        return moments(mean, self.scale * (residual + jnp.sum(whitened**2, axis=1)))
+        variance = self.scale * (residual + jnp.sum(whitened**2, axis=1))
+        return moments(with_mean(mean, self.mean, x), variance)
+
+    def predict_joint(
+        self, x: ArrayLike | PyTree
+    ) -> tuple[Float[Array, "N K"], Float[Array, "K N N"]]:
+        """The mean, and each output's covariance between the inputs."""
+        mean, whitened = self._project(self.features(x))
+        covariance = self.features.residual_covariance(x) + matmul(whitened, whitened.T)
+        return joint_moments(with_mean(mean, self.mean, x), self.scale * covariance)
+
+    def sample_joint(
+        self, key: PRNGKeyArray, x: ArrayLike | PyTree, num_samples: int = 1
+    ) -> Float[Array, "S N K"]:
+        """Draws of the functions, correlated between the inputs."""
+        mean, covariances = self.predict_joint(x)
+        return joint_samples(key, mean, covariances[0], num_samples)
+
+    def sample_function(
+        self, key: PRNGKeyArray, num_features: int = 1024
+    ) -> Callable[[ArrayLike], Array]:
+        """Return one draw as a function, as `ExactPosterior.sample_function` does.
+
+        It is m + phi^T v for a draw v from q, plus the part of a draw from the prior that the
+        inducing variables do not explain.
+        """
+        key, for_weights, for_jitter, for_v = jax.random.split(key, 4)
+        root = jnp.sqrt(self.scale)
+        weights = random_features.prior_weights(for_weights, num_features, self.weights.shape[1])
+        whitened = self.features.whitened_draw(key, for_jitter, weights)
+        noise = standard_normal(for_v, self.weights.shape, self.weights.dtype)
+        v = self.weights + root * strips.solve_transposed(self.factor, noise)
+        residual = key, root * weights, root * whitened
+        return jax.tree_util.Partial(_sampled, self.features, self.mean, v, residual)
 
     def leave_one_out(
         self, x: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None
@@ -71,31 +110,44 @@ class SparsePosterior(PyTree):
             # With a covariance shared by the classes, the softmax's would be far too hopeful.
             raise ValueError("expected a Gaussian likelihood for leave-one-out, given the softmax")
         targets = as_targets(x, y, self.num_classes, self.weights.dtype)
+        if jnp.shape(self.noise_variance) not in ((), targets.shape[:1]):
+            raise ValueError(
+                f"expected all {len(self.noise_variance)} examples, since each has its own noise, "
+                f"given {len(targets)}"
+            )
         features, residual = self.features.with_residual(x)
-        return self._leave_out(*self._project(features), residual, targets, groups)
+        mean, whitened = self._project(features)
+        return self._leave_out(with_mean(mean, self.mean, x), whitened, residual, targets, groups)
 
     def patch_responses(self, x: ArrayLike) -> Float[Array, "N rows cols K"]:
-        """The mean of g at each patch. Its weighted mean over patches is the predictive mean."""
+        """The mean of g at each patch. Its weighted mean over patches is the mean, less m."""
         return self.features.patch_responses(self.weights, x)
 
     def _project(self, features: Array) -> tuple[Float[Array, "N K"], Float[Array, "N F"]]:
-        """The mean, and rows W with W W^T = Phi B^-1 Phi^T."""
+        """The mean less the prior's, and rows W with W W^T = Phi B^-1 Phi^T."""
         return matmul(features, self.weights), strips.solve(self.factor, features.T).T
 
     def _leave_out(
         self, mean: Any, whitened: Any, residual: Any, targets: Any, groups: ArrayLike | None
     ) -> tuple[Any, Any]:
-        """s times the targets' precision is I - W W^T / s, and s alpha is y - m."""
-        xp, noise = mean.__array_namespace__(), self.noise_variance
+        """s times the targets' precision is I - W W^T / s, and s alpha is y less the mean."""
+        xp = mean.__array_namespace__()
+        noise = xp.broadcast_to(self.noise_variance, residual.shape)
 
         def precision(rows: np.ndarray) -> Any:
             identity = xp.eye(rows.shape[1], dtype=mean.dtype)
-            block = identity - whitened[rows] @ whitened[rows].mT / noise
+            block = identity - whitened[rows] @ whitened[rows].mT / noise[rows][:, None]
             return xp.where(identity > 0, xp.maximum(block, xp.finfo(mean.dtype).eps), block)
 
         with jax.default_matmul_precision("highest"):
             mean, ratio = leave_groups_out(targets, targets - mean, precision, groups)
         return moments(mean, self.scale * (residual + noise * (ratio - 1)))  # type: ignore[operator]
+
+
+def _sampled(
+    features: Features, mean: Any, v: Array, residual: tuple[Any, Array, Array], x: ArrayLike
+) -> Float[Array, "N K"]:
+    return with_mean(matmul(features(x), v) + features.residual_draw(*residual, x), mean, x)
 
 
 def gaussian_posterior(
@@ -129,69 +181,57 @@ def _solved(
     return strips.solve_transposed(factor, half), scale, log_evidence
 
 
-class CollapsedGP(PyTree):
-    """A sparse counterpart of `ExactGP`, with the same targets: GPflow's SGPR.
+class CollapsedGP(RegressionGP):
+    """A sparse counterpart of `ExactGP`, with the same targets, mean and noise: GPflow's SGPR.
 
     `inducing` is whatever the kernel's `kuu` takes. TICK with an `InducingGrid`, alone or
     `Stacked`, never builds Kuu; as a term of a sum, scaled or `Invariant`, it does. Memory goes as
     F^2 / 2 for F inducing variables, however many outputs there are. `jitter` is relative to the
-    diagonal of Kuu, or of each of its Kronecker factors.
+    diagonal of Kuu, or of each of its Kronecker factors. `fit` moves the inducing inputs too.
     """
 
-    kernel: Kernel
     inducing: Any
-    log_noise_variance: Float[Array, ""]
-    num_classes: int | None = static()
     jitter: float = static()
 
     def __init__(
         self,
         kernel: Kernel,
         inducing: Any,
-        noise_variance: ArrayLike = 0.1,
+        noise_variance: ArrayOrList = DEFAULT_NOISE,
         *,
+        mean: Mean = None,
         num_classes: int | None = None,
         jitter: float = DEFAULT_JITTER,
     ) -> None:
-        if not kernel._is_single_output:
-            raise ValueError("expected a kernel with one output per input, given one per patch")
-        if num_classes is not None:
-            require_at_least(2, num_classes=num_classes)
+        super().__init__(kernel, noise_variance, mean, num_classes)
         if not jitter >= 0:
             raise ValueError(f"expected a jitter of zero or more, given {jitter}")
-        self.kernel, self.inducing = kernel, jax.tree.map(as_float, inducing)
-        self.log_noise_variance = to_log("noise_variance", noise_variance)
-        self.num_classes = None if num_classes is None else int(num_classes)
-        self.jitter = float(jitter)
-
-    @property
-    def noise_variance(self) -> Float[Array, ""]:
-        return from_log(self.log_noise_variance)
+        self.inducing, self.jitter = jax.tree.map(as_float, inducing), float(jitter)
 
     def elbo(self, x: ArrayLike, y: ArrayLike) -> Float[Array, ""]:
-        """sum_k [log N(y_k; 0, Qff + s I) - tr(Kff - Qff) / 2s], a bound on the exact evidence."""
-        features = self._features()
-        rows, residual = features.with_residual(x)
-        posterior = self._posterior(features, rows, x, y)
-        trace = posterior.weights.shape[1] * residual.sum()
-        return posterior.log_evidence - trace / (2 * self.noise_variance)
+        """sum_k [log N(y_k; m_k, Qff + s I) - tr(Kff - Qff) / 2s], a bound on the evidence."""
+        return self._objective(x, y)[0]
 
     def condition(self, x: ArrayLike, y: ArrayLike) -> SparsePosterior:
         """The q(u) that maximises the bound. `heads.sparse_gp` takes a batch at a time."""
         features = self._features()
-        return self._posterior(features, features(x), x, y)
+        rows = features(x)
+        warn_if_unrelated(matmul(rows[:MOST_COMPARED], rows[:MOST_COMPARED].T))
+        return self._posterior(features, rows, x, y)
 
     def condition_softmax(self, x: ArrayLike, y: ArrayLike, *, steps: int = 50) -> SparsePosterior:
-        """Laplace's approximation under a softmax likelihood, by `steps` of L-BFGS.
+        """Laplace's approximation under a softmax likelihood, by at most `steps` of L-BFGS.
 
         The noise variance is not used, and `jax.grad` cannot go through the line search.
         """
         if self.num_classes is None:
             raise ValueError("expected num_classes for a softmax likelihood, given None")
+        if self.mean is not None:
+            raise ValueError("expected no mean for a softmax likelihood, given one")
         require_at_least(1, steps=steps)
         features = self._features()
         rows = features(x)
-        labels = as_targets(x, y, self.num_classes, rows.dtype) + 1 / self.num_classes
+        labels = self._targets(x, y, rows.dtype) + 1 / self.num_classes
         weights, factor, log_evidence = laplace.fit(rows, labels, steps)
         scale = jnp.ones((), weights.dtype)
         return SparsePosterior(
@@ -201,9 +241,30 @@ class CollapsedGP(PyTree):
     def _features(self) -> Features:
         return Features(self.kernel, self.inducing, self.jitter)
 
+    def _objective(self, x: ArrayLike, y: ArrayLike) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        features = self._features()
+        rows, residual = features.with_residual(x)
+        posterior = self._posterior(features, rows, x, y)
+        trace = posterior.weights.shape[1] * jnp.sum(residual / self.noise_variance)
+        return posterior.log_evidence - trace / 2, jnp.mean(residual + jnp.sum(rows**2, axis=1))
+
+    def _units(self, deviation: Float[Array, ""]) -> Self:
+        def spread(points: Array) -> Array:
+            return jnp.where(points.std(0) > 0, points.std(0), points.std())
+
+        return super()._units(deviation).replace(inducing=jax.tree.map(spread, self.inducing))
+
     def _posterior(
         self, features: Features, rows: Array, x: ArrayLike, y: ArrayLike
     ) -> SparsePosterior:
-        targets = as_targets(x, y, self.num_classes, rows.dtype)
+        """Dividing each example by its noise's deviation leaves a noise variance of 1."""
+        targets = with_mean(self._targets(x, y, rows.dtype), self.mean, x, sign=-1)
+        noise = self.noise_variance
+        deviations = jnp.broadcast_to(jnp.sqrt(noise)[..., None], targets.shape)
+        rows, targets = rows / deviations[:, :1], targets / deviations
         statistics = Statistics.of(rows, targets, jnp.ones(len(rows), bool))
-        return gaussian_posterior(features, statistics, self.noise_variance, self.num_classes)
+        posterior = gaussian_posterior(
+            features, statistics, jnp.ones((), noise.dtype), self.num_classes
+        )
+        log_evidence = posterior.log_evidence - jnp.log(deviations).sum()
+        return posterior.replace(noise_variance=noise, log_evidence=log_evidence, mean=self.mean)

@@ -1,29 +1,31 @@
 """Exact GP regression, and classification as regression on centred one-hot labels.
 
-Equation numbers are those of Rasmussen and Williams (2006). Throughout, C = k(x, x) + noise I and
-alpha = C^-1 y.
+Equation numbers are those of Rasmussen and Williams (2006). Throughout, m is the prior's mean,
+C = k(x, x) + diag(noise) and alpha = C^-1 (y - m).
 """
 
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
-from jax.scipy.linalg import solve_triangular
-from jaxtyping import Array, ArrayLike, Float
+from jax.scipy.linalg import cho_solve, solve_triangular
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from bda_jax._core.checks import require_at_least
-from bda_jax._core.losses import one_hot
+from bda_jax.gp import random_features
+from bda_jax.gp.data_checks import MOST_COMPARED, warn_if_unrelated
 from bda_jax.gp.held_out import blocks_of, leave_groups_out
 from bda_jax.gp.linalg import cholesky, with_jitter
+from bda_jax.gp.regression import DEFAULT_NOISE, Mean, RegressionGP, with_mean
 from bda_jax.gp.responses import patch_responses
+from bda_jax.gp.sampling import joint_samples, standard_normal
 from bda_jax.kernels import Kernel
 from bda_jax.kernels.distances import matmul
-from bda_jax.kernels.pytree import PyTree, as_float, from_log, static, to_log
+from bda_jax.kernels.pytree import ArrayOrList, PyTree, as_float
 
 
-class ExactGP(PyTree):
-    """Zero-mean GPs with Gaussian noise. All K outputs share the kernel and the noise variance.
+class ExactGP(RegressionGP):
+    """GPs with Gaussian noise. All K outputs share the kernel and the noise variance.
 
     Targets are [N, K], or [N] for one output. With `num_classes` they are classes [N] or
     probabilities [N, K], and the GP regresses on the one-hot rows minus 1/K. A class outside 0..K-1
@@ -31,70 +33,52 @@ class ExactGP(PyTree):
     label twice: halve it before adding a log prior.
 
     The leaves are the hyperparameters alone: `condition` adds the data.
+
+    Args:
+        noise_variance: A scalar, or a known variance for each of the N examples.
+        mean: A trainable constant, as a scalar or [K], or a function from inputs to [N] or [N, K].
+            A function that is a pytree has its leaves trained. None is zero, until `fit`.
     """
 
-    kernel: Kernel
-    log_noise_variance: Float[Array, ""]
-    num_classes: int | None = static()
-
     def __init__(
-        self, kernel: Kernel, noise_variance: ArrayLike = 0.1, *, num_classes: int | None = None
+        self,
+        kernel: Kernel,
+        noise_variance: ArrayOrList = DEFAULT_NOISE,
+        *,
+        mean: Mean = None,
+        num_classes: int | None = None,
     ) -> None:
-        if not kernel._is_single_output:
-            raise ValueError("expected a kernel with one output per input, given one per patch")
-        if num_classes is not None:
-            require_at_least(2, num_classes=num_classes)
-        self.kernel = kernel
-        self.log_noise_variance = to_log("noise_variance", noise_variance)
-        self.num_classes = None if num_classes is None else int(num_classes)
-
-    @property
-    def noise_variance(self) -> Float[Array, ""]:
-        return from_log(self.log_noise_variance)
+        super().__init__(kernel, noise_variance, mean, num_classes)
 
     def log_marginal_likelihood(self, x: ArrayLike, y: ArrayLike) -> Float[Array, ""]:
-        """sum_k log N(y_k; 0, C), the exact evidence for the targets (equation 2.30)."""
-        return _log_density(*self._covariance_and_targets(x, y))
-
-    def fit(
-        self,
-        x: ArrayLike,
-        y: ArrayLike,
-        *,
-        steps: int = 50,
-        optimizer: optax.GradientTransformation | None = None,
-    ) -> Self:
-        """The model after `steps` of ascent on the marginal likelihood; by default, Adam(0.1)."""
-        require_at_least(0, steps=steps)
-        transform = optimizer or optax.adam(0.1)
-
-        def step(carry: tuple[Any, Any], _: None) -> tuple[tuple[Any, Any], None]:
-            model, state = carry
-            gradient = jax.grad(lambda model: -model.log_marginal_likelihood(x, y))(model)
-            updates, state = transform.update(gradient, state, model)
-            return (optax.apply_updates(model, updates), state), None
-
-        return jax.lax.scan(step, (self, transform.init(self)), length=steps)[0][0]
+        """sum_k log N(y_k; m_k, C), the exact evidence for the targets (equation 2.30)."""
+        return self._objective(x, y)[0]
 
     def condition(self, x: ArrayLike, y: ArrayLike) -> "ExactPosterior":
         """The posterior given the data, with C factorised once for all predictions."""
         covariance, targets = self._covariance_and_targets(x, y)
-        return ExactPosterior(self, as_float(x), targets, *solve(covariance, targets)[:2])
+        warn_if_unrelated(covariance[:MOST_COMPARED, :MOST_COMPARED])
+        factor, alpha, *_ = solve(covariance, with_mean(targets, self.mean, x, sign=-1))
+        return ExactPosterior(self, as_float(x), targets, factor, alpha)
+
+    def _objective(self, x: ArrayLike, y: ArrayLike) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        covariance, targets = self._covariance_and_targets(x, y)
+        evidence = _log_density(covariance, with_mean(targets, self.mean, x, sign=-1))
+        return evidence, jnp.mean(jnp.diagonal(covariance) - self.noise_variance)
 
     def _covariance_and_targets(
         self, x: ArrayLike, y: ArrayLike
     ) -> tuple[Float[Array, "N N"], Float[Array, "N K"]]:
-        x = jnp.atleast_1d(x)
-        targets = as_targets(x, y, self.num_classes, float)
-        covariance = with_jitter(self.kernel.gram(x), self.noise_variance)
+        targets = self._targets(x, y, float)
+        covariance = with_jitter(self.kernel.gram(jnp.asarray(x)), self.noise_variance)
         return covariance, targets.astype(covariance.dtype)
 
 
 class ExactPosterior(PyTree):
     """An `ExactGP` given its data, from `ExactGP.condition`. `factor` is C's Cholesky factor.
 
-    Variances are of the latent function, the same for all outputs. Add `prior.noise_variance` for
-    those of the targets.
+    Variances and samples are of the latent function, and all outputs have one covariance. Add
+    `prior.noise_variance` for the variances of the targets.
     """
 
     prior: ExactGP
@@ -104,11 +88,42 @@ class ExactPosterior(PyTree):
     alpha: Float[Array, "N K"]
 
     def predict(self, x: Any) -> tuple[Float[Array, "N K"], Float[Array, "N K"]]:
-        """The mean k^T alpha and the variance k(x, x) - k^T C^-1 k (equations 2.25 and 2.26)."""
-        covariance = self.prior.kernel(self.inputs, x)
-        whitened = solve_triangular(self.factor, covariance, lower=True)
-        variance = self.prior.kernel.diag(x) - jnp.sum(whitened**2, axis=0)
-        return moments(matmul(covariance.T, self.alpha), variance)
+        """The mean m + k^T alpha and the variance k(x, x) - k^T C^-1 k (equations 2.25, 2.26)."""
+        mean, whitened = self._project(x)
+        return moments(mean, self.prior.kernel.diag(x) - jnp.sum(whitened**2, axis=0))
+
+    def predict_joint(self, x: Any) -> tuple[Float[Array, "N K"], Float[Array, "K N N"]]:
+        """The mean, and each output's covariance between the inputs."""
+        mean, whitened = self._project(x)
+        return joint_moments(mean, self.prior.kernel.gram(x) - matmul(whitened.T, whitened))
+
+    def sample_joint(
+        self, key: PRNGKeyArray, x: Any, num_samples: int = 1
+    ) -> Float[Array, "S N K"]:
+        """Draws of the functions, correlated between the inputs."""
+        mean, covariances = self.predict_joint(x)
+        return joint_samples(key, mean, covariances[0], num_samples)
+
+    def sample_function(
+        self, key: PRNGKeyArray, num_features: int = 1024
+    ) -> Callable[[ArrayLike], Array]:
+        """Return one draw, as a differentiable function from any inputs to their values [N, K].
+
+        It is g(x) + k^T C^-1 (y - g(inputs) - noise), for a draw g from the prior that is a sum of
+        random features (Wilson et al., 2020). Over keys, its mean and covariance are exact. The
+        function is a pytree, so it can be an argument of a compiled function.
+        """
+        key, for_weights, for_noise = jax.random.split(key, 3)
+        weights = random_features.prior_weights(for_weights, num_features, self.alpha.shape[1])
+        features = random_features.at_inputs(
+            self.prior.kernel, key, self.inputs, num_features, has_white=True
+        )
+        noise = standard_normal(for_noise, self.alpha.shape, self.alpha.dtype)
+        observed = (
+            matmul(features, weights) + jnp.sqrt(self.prior.noise_variance)[..., None] * noise
+        )
+        alpha = self.alpha - cho_solve((self.factor, True), observed)
+        return jax.tree_util.Partial(_sampled, self.prior, self.inputs, alpha, key, weights)
 
     def leave_one_out(
         self, groups: ArrayLike | None = None
@@ -121,35 +136,35 @@ class ExactPosterior(PyTree):
         return moments(mean, variance - self.prior.noise_variance)
 
     def patch_responses(self, x: ArrayLike) -> Float[Array, "N rows cols K"]:
-        """The mean of g at each patch. Its weighted mean over patches is the predictive mean."""
+        """The mean of g at each patch. Its weighted mean over patches is the mean, less m."""
         return patch_responses(self.prior.kernel, self.inputs, self.alpha, x, is_inducing=False)
 
+    def _project(self, x: Any) -> tuple[Float[Array, "N K"], Float[Array, "M N"]]:
+        """The mean, and L^-1 k."""
+        covariance = self.prior.kernel(self.inputs, x)
+        mean = with_mean(matmul(covariance.T, self.alpha), self.prior.mean, x)
+        return mean, solve_triangular(self.factor, covariance, lower=True)
 
-def as_targets(
-    x: ArrayLike, y: ArrayLike, num_classes: int | None, dtype: Any
+
+def _sampled(
+    prior: ExactGP, inputs: Array, alpha: Array, key: PRNGKeyArray, weights: Array, x: ArrayLike
 ) -> Float[Array, "N K"]:
-    """Regression targets for the inputs `x`; of classes, the one-hot rows minus 1/K."""
-    shape, y = jnp.shape(x), jnp.asarray(y)
-    if not shape or shape[0] == 0:
-        raise ValueError(f"expected at least one example, given inputs of shape {shape}")
-    is_per_class = num_classes is None or y.shape[1:] in ((), (1,), (num_classes,))
-    if y.shape[:1] != shape[:1] or y.ndim > 2 or not is_per_class:
-        raise ValueError(
-            f"expected targets of shape ({shape[0]},) or ({shape[0]}, {num_classes or 'K'}), "
-            f"given {y.shape}"
-        )
-    targets = y.reshape(len(y), -1).astype(dtype)
-    if num_classes is None:
-        return targets
-    if targets.shape[1] == 1:
-        targets = one_hot(y.ravel(), num_classes, targets.dtype)
-    return targets - 1 / num_classes
+    update = matmul(prior.kernel(inputs, x).T, alpha)
+    features = random_features.at_inputs(prior.kernel, key, x, len(weights))
+    return with_mean(matmul(features, weights) + update, prior.mean, x)
 
 
 def moments(mean: Any, variance: Any) -> tuple[Any, Any]:
     """The mean [N, K], and the variance [N] that its outputs share in the same shape."""
     xp = mean.__array_namespace__()
     return mean, xp.broadcast_to(xp.maximum(variance, 0)[:, None], mean.shape)
+
+
+def joint_moments(
+    mean: Float[Array, "N K"], covariance: Float[Array, "N N"]
+) -> tuple[Float[Array, "N K"], Float[Array, "K N N"]]:
+    """The mean, and the covariance that its outputs share, once for each."""
+    return mean, jnp.broadcast_to(covariance, (mean.shape[1], *covariance.shape))
 
 
 class Solution(NamedTuple):

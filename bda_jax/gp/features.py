@@ -4,14 +4,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from bda_jax.gp.linalg import inverse_factor
+from bda_jax.gp import random_features
+from bda_jax.gp.linalg import DEFAULT_JITTER, inverse_factor
 from bda_jax.gp.responses import patch_responses
+from bda_jax.gp.sampling import standard_normal
 from bda_jax.gp.wide import WideLayer, unstacked
 from bda_jax.kernels import TICK, InducingGrid, Kernel
 from bda_jax.kernels.distances import matmul
-from bda_jax.kernels.pytree import PyTree, as_float
+from bda_jax.kernels.pytree import PyTree, as_float, static
 
 
 class Features(PyTree):
@@ -24,12 +26,12 @@ class Features(PyTree):
     kernel: Any
     inducing: Any
     inverses: list[Array]
+    jitter: float = static(default=DEFAULT_JITTER, kw_only=True)
 
     def __init__(self, kernel: Kernel, inducing: Any, jitter: float) -> None:
         self.layers, self.kernel = unstacked(kernel)
-        self.inducing = inducing
-        blocks = self.kernel._kuu_factors(inducing) if self._is_grid else [kernel.kuu(inducing)]
-        self.inverses = [inverse_factor(block, jitter) for block in blocks]
+        self.inducing, self.jitter = inducing, jitter
+        self.inverses = [inverse_factor(block, jitter) for block in self._kuu_factors()]
 
     def __call__(self, x: Any) -> Float[Array, "N F"]:
         return self._of_maps(self._maps(x))
@@ -39,6 +41,42 @@ class Features(PyTree):
         maps = self._maps(x)
         features = self._of_maps(maps)
         return features, jnp.maximum(self.kernel.diag(maps) - jnp.sum(features**2, axis=1), 0)
+
+    def residual_covariance(self, x: Any) -> Float[Array, "N N"]:
+        """Kff - Qff."""
+        maps = self._maps(x)
+        features = self._of_maps(maps)
+        return self.kernel.gram(maps) - matmul(features, features.T)
+
+    def whitened_draw(
+        self, key: PRNGKeyArray, noise_key: PRNGKeyArray, weights: Float[Array, "R K"]
+    ) -> Float[Array, "F K"]:
+        """L^-1 u, for the prior's draw with the random features of `key` and these weights."""
+        z, count = self.inducing, len(weights)
+        if self._is_grid:
+            parts = random_features.at_patches(self.kernel, key, z.patches, z.locations, count)
+        else:
+            parts = (random_features.at_inducing(self.kernel, key, z, count),)  # type: ignore[assignment]
+        keys, whitened = jax.random.split(noise_key, len(parts)), []
+        for part, block, inverse, own in zip(
+            parts, self._kuu_factors(), self.inverses, keys, strict=True
+        ):
+            # The jitter is noise on u, which L has and the features lack.
+            deviations = jnp.sqrt(self.jitter * jnp.diagonal(block))[:, None]
+            noise = deviations * standard_normal(own, part.shape, part.dtype)
+            whitened.append(matmul(inverse, part + noise))
+        if not self._is_grid:
+            return matmul(whitened[0], weights)
+        pairs = jnp.einsum("mr,gr,rk->mgk", *whitened, weights, precision="highest")
+        return jax.lax.collapse(pairs, 0, 2)
+
+    def residual_draw(
+        self, key: PRNGKeyArray, weights: Float[Array, "R K"], whitened: Float[Array, "F K"], x: Any
+    ) -> Float[Array, "N K"]:
+        """That draw at `x`, less the part that `whitened` explains. It has covariance Kff - Qff."""
+        maps = self._maps(x)
+        draw = matmul(random_features.at_inputs(self.kernel, key, maps, len(weights)), weights)
+        return draw - matmul(self._of_maps(maps), whitened)
 
     def patch_responses(
         self, weights: Float[Array, "F K"], x: Any
@@ -53,6 +91,11 @@ class Features(PyTree):
     @property
     def _is_grid(self) -> bool:
         return isinstance(self.kernel, TICK) and isinstance(self.inducing, InducingGrid)
+
+    def _kuu_factors(self) -> list[Array]:
+        if self._is_grid:
+            return list(self.kernel._kuu_factors(self.inducing))
+        return [self.kernel.kuu(self.inducing)]
 
     def _maps(self, x: Any) -> Any:
         maps: Any = x if isinstance(x, PyTree) else as_float(x)

@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from bda_jax.gp.collapsed import CollapsedGP
-from bda_jax.gp.exact import as_targets
 from bda_jax.gp.features import Features
+from bda_jax.gp.regression import as_targets
 from bda_jax.interfaces import Images, Labels
 from bda_jax.kernels import Invariant
 from bda_jax.kernels.distances import matmul

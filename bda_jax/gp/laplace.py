@@ -4,21 +4,18 @@ The Hessian has K^2 blocks. Each example's diag(p) - p p^T is replaced by c I, f
 K - 1 nonzero eigenvalues, so that one precision B = I + Phi^T diag(c) Phi serves all classes.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
-from jax import lax
 from jaxtyping import Array, Float
 
 from bda_jax.gp import strips
+from bda_jax.gp.optimisation import LBFGS, minimise
 from bda_jax.gp.strips import Strips
 from bda_jax.kernels.distances import matmul
 
 _TYPICAL_CURVATURE = 0.01
-_LINE_SEARCH_STEPS = 8
 
 
 class Laplace(NamedTuple):
@@ -44,26 +41,10 @@ def fit(rows: Float[Array, "N F"], labels: Float[Array, "N K"], steps: int) -> L
         log_probs = jax.nn.log_softmax(matmul(rows, weights))
         return jnp.sum(weights**2) / 2 - jnp.sum(labels * log_probs)
 
-    point, value = minimise(loss, jnp.zeros((rows.shape[1], labels.shape[1]), rows.dtype), steps)
+    start = jnp.zeros((rows.shape[1], labels.shape[1]), rows.dtype)
+    point, _ = minimise(loss, start, LBFGS, steps, tolerance=0.0)
     weights = strips.solve_transposed(guess, point)
     root = jnp.sqrt(curvature(matmul(rows, weights)))
     factor = strips.cholesky(strips.gram(root[:, None] * rows), 1.0)
-    log_evidence = -value - (labels.shape[1] - 1) * strips.log_determinant(factor) / 2
+    log_evidence = -loss(point) - (labels.shape[1] - 1) * strips.log_determinant(factor) / 2
     return Laplace(weights, factor, log_evidence)
-
-
-def minimise(loss: Callable[[Any], Array], start: Any, steps: int) -> tuple[Any, Float[Array, ""]]:
-    """The point after `steps` of L-BFGS, and its loss."""
-    search = optax.scale_by_zoom_linesearch(_LINE_SEARCH_STEPS, initial_guess_strategy="one")
-    solver = optax.lbfgs(linesearch=search)
-
-    def step(carry: tuple[Any, Any], _: None) -> tuple[tuple[Any, Any], None]:
-        point, state = carry
-        value, gradient = optax.value_and_grad_from_state(loss)(point, state=state)
-        update, state = solver.update(
-            gradient, state, point, value=value, grad=gradient, value_fn=loss
-        )
-        return (optax.apply_updates(point, update), state), None
-
-    point, state = lax.scan(step, (start, solver.init(start)), length=steps)[0]
-    return point, optax.tree.get(state, "value")

@@ -1,4 +1,4 @@
-"""Reparameterised Gaussian draws, which the ELBO and the classifier's logits both use."""
+"""Reparameterised Gaussian draws, for the ELBO, a classifier's logits and a posterior's samples."""
 
 import math
 from collections.abc import Callable
@@ -7,6 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Key, PRNGKeyArray
+
+from bda_jax._core.checks import require_at_least
+from bda_jax.gp.linalg import cholesky
+from bda_jax.kernels.distances import matmul
 
 
 def antithetic_samples(
@@ -17,6 +21,15 @@ def antithetic_samples(
         raise ValueError(f"expected at least one sample, given {count}")
     half = standard_normal(key, ((count + 1) // 2, *mean.shape), mean.dtype)
     return mean + standard_deviation(variance) * jnp.concatenate([half, -half])[:count]
+
+
+def joint_samples(
+    key: PRNGKeyArray, mean: Float[Array, "N K"], covariance: Float[Array, "N N"], count: int
+) -> Float[Array, "S N K"]:
+    """Independent draws from N(mean_k, covariance), for each output k."""
+    require_at_least(1, num_samples=count)
+    noise = standard_normal(key, (count, *mean.shape), mean.dtype)
+    return mean + matmul(cholesky(covariance), noise)
 
 
 def standard_normal(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) -> Array:

@@ -12,7 +12,7 @@ import numpy as np
 from jax.scipy.linalg import block_diag
 from jaxtyping import Array, ArrayLike, Float
 
-from bda_jax.kernels.pytree import ArrayOrList, PyTree, as_float, from_log, to_log
+from bda_jax.kernels.pytree import ArrayOrList, PyTree, as_float, to_log, variance_from_log
 
 CovarianceWith = Callable[[Float[Array, "N D"]], Float[Array, "M N"]]
 ActiveDims = ArrayOrList | slice | None
@@ -113,7 +113,7 @@ class WithVariance(Kernel):
 
     @property
     def variance(self) -> Float[Array, ""]:
-        return from_log(self.log_variance)
+        return variance_from_log(self.log_variance)
 
 
 class Constant(WithVariance, init=False):
@@ -243,7 +243,7 @@ class Scaled(Kernel):
 
     @property
     def scale(self) -> Float[Array, ""]:
-        return from_log(self.log_scale)
+        return variance_from_log(self.log_scale)
 
     def __call__(self, x: ArrayLike, y: ArrayLike) -> Array:
         return self.scale * self.kernel(x, y)

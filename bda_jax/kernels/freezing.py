@@ -25,4 +25,23 @@ def freeze(optimizer: optax.GradientTransformation, *names: str) -> optax.Gradie
         return jax.tree.unflatten(jax.tree.structure(params), kinds)
 
     # Labels must be a function: Optax would call a tree of them whose root is a kernel.
-    return optax.multi_transform({"trained": optimizer, "frozen": optax.set_to_zero()}, labels)
+    partitioned = optax.multi_transform(
+        {"trained": optimizer, "frozen": optax.set_to_zero()},
+        labels,
+        mask_compatible_extra_args=True,
+    )
+
+    def update(updates: Any, state: Any, params: Any = None, **extras: Any) -> tuple[Any, Any]:
+        if (loss := extras.get("value_fn")) is not None:
+            # A line search sees the trained leaves alone, and the loss needs them all.
+            extras["value_fn"] = lambda trained, **rest: loss(unmasked(trained, params), **rest)
+        return partitioned.update(updates, state, params, **extras)
+
+    return optax.GradientTransformationExtraArgs(partitioned.init, update)
+
+
+def unmasked(masked: Any, whole: Any) -> Any:
+    """Return `masked`, with the leaves of `whole` in the places that Optax has masked."""
+    return jax.tree.map(
+        lambda leaf, own: leaf if isinstance(own, optax.MaskedNode) else own, whole, masked
+    )

@@ -13,6 +13,10 @@ from jaxtyping import Array, ArrayLike, Float
 
 ArrayOrList: TypeAlias = ArrayLike | Sequence[Any]
 
+# Bounds on stored logarithms, as fractions of the exponent's range. A third leaves room to square a
+# ratio. A variance is a square already, and needs room only for a product of two.
+_RANGE, _VARIANCE_RANGE = 1 / 3, 0.49
+
 
 def static(**options: Any) -> Any:
     """Marks a field as part of the tree's structure: hashable, and not trained."""
@@ -36,6 +40,7 @@ class PyTree:
         fields = dataclasses.fields(dataclass)
         fixed = [field.name for field in fields if field.metadata.get("static")]
         trained = [field.name for field in fields if field.name not in fixed]
+        optional = [f.name for f in fields if f.default is None and f.name in trained]
 
         def flatten(tree: PyTree) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
             children = [(jax.tree_util.GetAttrKey(name), getattr(tree, name)) for name in trained]
@@ -50,6 +55,8 @@ class PyTree:
             return {name: serialization.to_state_dict(getattr(tree, name)) for name in trained}
 
         def from_state(tree: PyTree, state: dict[str, Any]) -> PyTree:
+            # A field that is None by default may be newer than the file.
+            state = dict.fromkeys(optional) | state
             if state.keys() != set(trained):
                 raise ValueError(
                     f"expected {cls.__name__}'s fields {trained} at "
@@ -102,15 +109,19 @@ def to_log(name: str, value: ArrayOrList, max_ndim: int = 0) -> Float[Array, "..
     is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
     if not is_traced and not np.all(np.asarray(value) > 0):
         raise ValueError(f"expected a positive {name}, given {value}")
-    return _bounded(jnp.log(array))
+    return _bounded(jnp.log(array), _VARIANCE_RANGE)
 
 
 def from_log(log_value: Float[ArrayLike, "..."]) -> Float[Array, "..."]:
     """The positive value of a stored form, finite and above zero after any update."""
-    return jnp.exp(_bounded(as_float(log_value)))
+    return jnp.exp(_bounded(as_float(log_value), _RANGE))
 
 
-def _bounded(log_value: Float[Array, "..."]) -> Float[Array, "..."]:
-    # A third of the exponent's range leaves room to square a ratio.
-    bound = math.log(float(jnp.finfo(jnp.result_type(log_value)).max)) / 3
+def variance_from_log(log_value: Float[ArrayLike, "..."]) -> Float[Array, "..."]:
+    """`from_log`, with room for the variance of targets in their own unit."""
+    return jnp.exp(_bounded(as_float(log_value), _VARIANCE_RANGE))
+
+
+def _bounded(log_value: Float[Array, "..."], fraction: float) -> Float[Array, "..."]:
+    bound = math.log(float(jnp.finfo(jnp.result_type(log_value)).max)) * fraction
     return jnp.clip(log_value, -bound, bound)

@@ -25,6 +25,15 @@ def test_flax_serialisation_restores_kernels_layers_and_optimiser_states():
         serialization.from_bytes(kernels.Linear(), serialization.to_bytes(kernels.RBF()))
 
 
+def test_a_model_saved_without_a_mean_opens_and_a_fitted_mean_opens_in_the_unfitted_model():
+    model = gp.ExactGP(kernels.RBF())
+    former = {"kernel": serialization.to_state_dict(kernels.RBF(2.0)), "log_noise_variance": 0.5}
+    restored = serialization.from_state_dict(model, former)
+    assert restored.mean is None and restored.log_noise_variance == 0.5
+    saved = serialization.to_bytes(gp.ExactGP(kernels.RBF(), mean=47.0))
+    assert serialization.from_bytes(model, saved).mean == 47
+
+
 def test_freezing_holds_the_named_leaves_of_a_bare_kernel():
     kernel = kernels.TICK(kernels.RBF(), kernels.Matern32(), 2, weights=[[1.0]])
     optimizer = kernels.freeze(optax.sgd(0.5), "base.log_lengthscale", "location")

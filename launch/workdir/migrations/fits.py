@@ -43,8 +43,9 @@ def fitted(arrays: Mapping[str, Any], config: Any, task: Task) -> Fitted:
 
     def built(kind: Any, prefix: str, **others: Any) -> Any:
         own = {
-            name: saved.get(f"{prefix}-{name}")
-            for name in (field.name for field in dataclasses.fields(kind))
+            field.name: saved.get(f"{prefix}-{field.name}")
+            for field in dataclasses.fields(kind)
+            if field.default is dataclasses.MISSING or f"{prefix}-{field.name}" in saved
         }
         vars(tree := object.__new__(kind)).update(own | others)
         return tree
