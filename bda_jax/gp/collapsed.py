@@ -141,7 +141,7 @@ class SparsePosterior(PyTree):
 
         with jax.default_matmul_precision("highest"):
             mean, ratio = leave_groups_out(targets, targets - mean, precision, groups)
-        return moments(mean, self.scale * (residual + noise * (ratio - 1)))  # type: ignore[operator]
+        return moments(mean, self.scale * (residual + noise * (ratio - 1)))
 
 
 def _sampled(

@@ -46,7 +46,7 @@ class _Run(NamedTuple):
     mark: Array
     stalled: Array
     values: Array
-    count: Array
+    evaluated: Array
 
 
 def minimise(
@@ -76,7 +76,7 @@ def minimise(
         )
 
     def is_running(run: _Run) -> Array:
-        return (run.count <= steps) & (run.stalled < patience)
+        return (run.evaluated <= steps) & (run.stalled < patience)
 
     def step(run: _Run) -> _Run:
         value, gradient = value_and_gradient(run)
@@ -89,8 +89,8 @@ def minimise(
             best=best,
             mark=jnp.where(has_gained, value, run.mark),
             stalled=jnp.where(has_gained, 0, run.stalled + 1),
-            values=run.values.at[run.count].set(value),
-            count=run.count + 1,
+            values=run.values.at[run.evaluated].set(value),
+            evaluated=run.evaluated + 1,
         )
 
         def move() -> _Run:
@@ -105,9 +105,9 @@ def minimise(
     infinity, zero = jnp.full_like(values[0], jnp.inf), jnp.zeros((), int)
     first = _Run(start, state, start, infinity, infinity, zero, values, zero)
     run = lax.while_loop(is_running, step, first)
-    values = jnp.where(jnp.arange(steps + 1) < run.count, run.values, run.best)
-    has_converged = (run.stalled >= patience) & jnp.isfinite(run.values[run.count - 1])
-    return run.best_point, Trace(values, run.count - 1, has_converged)
+    values = jnp.where(jnp.arange(steps + 1) < run.evaluated, run.values, run.best)
+    has_converged = (run.stalled >= patience) & jnp.isfinite(run.values[run.evaluated - 1])
+    return run.best_point, Trace(values, run.evaluated - 1, has_converged)
 
 
 def moved_leaves(optimizer: optax.GradientTransformation, params: Any) -> Any:

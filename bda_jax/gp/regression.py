@@ -1,5 +1,6 @@
 """What exact and collapsed GPs share: targets, a mean function, Gaussian noise, and the fit."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, Literal, Self, TypeAlias, overload
@@ -32,7 +33,8 @@ class RegressionGP(PyTree):
     kernel: Kernel
     log_noise_variance: Float[Array, "*N"]
     num_classes: int | None = static()
-    mean: Any = None
+    # The default serves models that were saved without this field.
+    mean: Any = dataclasses.field(default=None, kw_only=True)
 
     def __init__(
         self, kernel: Kernel, noise_variance: ArrayOrList, mean: Mean, num_classes: int | None
@@ -189,12 +191,13 @@ def _start(
 
     def candidate(fraction: Array) -> tuple[Kernel, Array, Array]:
         kernel = started(model.kernel, is_trained.kernel, as_float(x), fraction, variance)
-        return kernel, *loss(model.replace(kernel=kernel))
+        value, prior_variance = loss(model.replace(kernel=kernel))
+        return kernel, value, prior_variance
 
     candidates = jax.lax.map(candidate, jnp.array(_FRACTIONS))
     best = jnp.nan_to_num(candidates[1], nan=jnp.inf).argmin()
-    kernel, *results = jax.tree.map(lambda leaves: leaves[best], candidates)
-    return model.replace(kernel=kernel), *results
+    kernel, value, prior_variance = jax.tree.map(lambda leaves: leaves[best], candidates)
+    return model.replace(kernel=kernel), value, prior_variance
 
 
 def _or_one(variance: Array) -> Array:

@@ -23,7 +23,7 @@ def static(**options: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **options)
 
 
-@dataclass_transform(eq_default=False, field_specifiers=(static,))
+@dataclass_transform(eq_default=False, field_specifiers=(static, dataclasses.field))
 class PyTree:
     """A dataclass that is a pytree, with its fields' names as key paths.
 
