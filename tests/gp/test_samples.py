@@ -49,7 +49,7 @@ KERNELS = {
 @pytest.mark.parametrize("name", [name if name == "product" else slow(name) for name in KERNELS])
 def test_random_features_have_the_kernels_covariances(name):
     def both(kernel, z):
-        count = 100_000
+        count = 1_000_000 if name == "relu" else 100_000  # Squared ReLUs have heavy tails.
         own = random_features.at_inputs(kernel, KEY, X, count, has_white=True)
         new = random_features.at_inputs(kernel, KEY, TEST, count)
         inducing = random_features.at_inducing(kernel, KEY, z, count)
