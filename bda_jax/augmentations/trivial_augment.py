@@ -56,7 +56,8 @@ def operate(image: Image, operation: Int[Array, ""], magnitude: Scalar) -> Image
     def retoned(change: Callable[[Image], Image]) -> Image:
         return (2 * jnp.clip(change((image + 1) / 2), 0, 1) - 1).astype(image.dtype)
 
-    changes = [  # In the order of `Operation`, from BRIGHTNESS on.
+    # In the order of `Operation`, from BRIGHTNESS on.
+    changes: list[Callable[[Image], Image]] = [
         away_from(lambda pixels: 0),
         away_from(_grey),
         away_from(lambda pixels: _grey(pixels).mean()),

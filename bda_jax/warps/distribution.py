@@ -149,7 +149,7 @@ def divergence(
     total += jnp.square(_CLASS_RATE * params.by_class[label]).sum()
     if params.turn is not None:
         total += _TURN_KL_WEIGHT * _bernoulli_kl(params.turn_logit, _PRIOR_TURN)
-    if params.operations_by_class is not None:
+    if params.operations_by_class is not None and is_offered is not None:
         _, priors, weights = np.array(list(OPERATIONS.values())).T
         own = is_offered * _bernoulli_kl(params.operation_logits[label], priors)
         pull = _OPERATION_PULL * jnp.square(_CLASS_RATE * params.operations_by_class[label])

@@ -102,13 +102,9 @@ def operate(chosen: Operations, image: Image, partner: Image, other: Image) -> t
     """
     for name in levels.ADJUSTMENTS:
         image = _when(chosen.takes(name), partial(_adjust_levels, name, chosen.magnitude), image)
-    weights = jax.lax.cond(
-        chosen.takes("mix"),
-        lambda: mixing_weights(chosen.mixing, image.shape),
-        lambda: (
-            chosen.takes("recombine") * _soft_mask(chosen.mask_noise, chosen.mask_offset, image)
-        ),
-    ).astype(image.dtype)
+    mask = chosen.takes("recombine") * _soft_mask(chosen.mask_noise, chosen.mask_offset, image)
+    mixed = chosen.takes("mix") * mixing_weights(chosen.mixing, image.shape)
+    weights = (mask + mixed).astype(image.dtype)  # A sample takes one of them at most.
     image = image + weights[..., None] * (partner - image)
     recolour = partial(_recolour, other=other, fraction=chosen.colour_fraction)
-    return _when(chosen.takes("recolour"), recolour, image), chosen.takes("mix") * weights.mean()
+    return _when(chosen.takes("recolour"), recolour, image), mixed.mean(dtype=image.dtype)

@@ -22,6 +22,7 @@ from bda_jax import (
     optimizers,
     warps,
 )
+from bda_jax.algorithms import outside_samples
 from bda_jax.nets import convolution
 from tests import tiny
 from tests.marks import slow
@@ -94,7 +95,8 @@ def test_four_devices_give_one_devices_update(float64, method, options, size):
 
 
 @pytest.mark.slow
-def test_recombined_outside_samples(float64):
+def test_recombined_outside_samples(float64, monkeypatch):
+    monkeypatch.setattr(outside_samples, "_INITIAL_RATE", 0.3)  # So that the first step uses some.
     generator = warps.warp_generator(tiny.CLASSES, recombines=True)
 
     def make(axis):
