@@ -14,9 +14,11 @@ _FEWEST_COMPARED, MOST_COMPARED = 8, 256
 
 def _columns(values: Any) -> np.ndarray | None:
     """Return values [N, ...] as [N, D] on the host, or None if there are none to check."""
-    if not isinstance(values, np.ndarray | jax.Array) or isinstance(values, jax.core.Tracer):
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+    if is_traced or not (isinstance(values, list) or hasattr(values, "__array__")):
         return None
-    return np.asarray(values).reshape(len(values), -1) if values.ndim and values.size else None
+    array = np.asarray(values)
+    return array.reshape(len(array), -1) if array.ndim and array.size else None
 
 
 def check_resolution(**arrays: Any) -> None:
@@ -24,6 +26,13 @@ def check_resolution(**arrays: Any) -> None:
     for name, values in arrays.items():
         if (columns := _columns(values)) is None or columns.itemsize < 4:
             continue
+        if columns.dtype.kind in "iu":
+            narrowed = columns.astype(jax.dtypes.canonicalize_dtype(columns.dtype))
+            if (narrowed != columns).any():
+                raise ValueError(
+                    f"expected {name} that {narrowed.dtype} can hold, given "
+                    f"{np.abs(columns).max():.3g}; subtract an offset in NumPy, or make them floats"
+                )
         is_wide = jax.dtypes.canonicalize_dtype(float) == np.float64 and columns.dtype != np.float32
         dtype = np.dtype(np.float64 if is_wide else np.float32)
         with np.errstate(invalid="ignore", over="ignore"):
@@ -49,7 +58,7 @@ def check_finite(**arrays: Any) -> None:
 def check_deviation(**arrays: Any) -> None:
     """Refuse a scale that a kernel's variances and lengthscales cannot reach in float32."""
     for name, values in arrays.items():
-        if (columns := _columns(values)) is None or jax.dtypes.result_type(values) == np.float64:
+        if (columns := _columns(values)) is None or jax.dtypes.result_type(columns) == np.float64:
             continue
         limit = 1e7 if name == "targets" else 1e10
         deviation = (columns.astype(np.float64) - columns[0]).std(0).max()

@@ -21,6 +21,8 @@ _FORMS = {
 
 def _readings(text: str) -> dict[str, float]:
     """Return the text's value under each decimal mark that gives it one."""
+    if any(unicodedata.category(sign) == "No" for sign in text):
+        return {}  # A superscript or a fraction, which would be normalised to plain digits.
     text = unicodedata.normalize("NFKC", text).strip().replace("\u2212", "-")
     values = {
         mark: float(re.sub(f"[{_SEPARATORS[mark]}]", "", text).replace(",", "."))
@@ -43,10 +45,13 @@ def parsed(
         place_of: Names a row in a message.
         likely_mark: Serves for 1,234 if no text shows its mark, and without one that is refused.
             1.234 then has a decimal point, unless it is among whole numbers and a comma is likely.
+            Beside a whole number of three digits, both are refused.
     """
     readings = [*map(_readings, texts)]
     shown = {mark for own in readings if len(own) == 1 for mark in own}
 
+    # Beside a whole number such as 987, either mark may well stand between thousands.
+    has_hundreds = any(re.fullmatch(r"[-+]?\d{3}", text) for text in texts)
     doubts_points = likely_mark == "," and any(text.isdecimal() for text in texts)
 
     def value(row: int) -> float:
@@ -57,7 +62,7 @@ def parsed(
         if len(values := {*own.values()}) == 1:
             return values.pop()
         of_point = "" if doubts_points else "."
-        marks = shown or {of_point if "." in text else likely_mark}
+        marks = shown or {"" if has_hundreds else of_point if "." in text else likely_mark}
         if marks not in ({"."}, {","}):
             low, high = sorted(values, key=abs)
             raise UserError(

@@ -14,7 +14,7 @@ from launch.data.tables import NoLabels, Table, naming
 from launch.runtime.console import UserError
 
 CLASSES = ("value",)
-_TARGET = "(label|target|y|value|count)s?"
+_TARGET, _AMOUNT = "(label|target|y|value|count)s?", "(target|y|value|count)s?"
 _LARGEST, _LEAST_RANGE = 1e30, 1e-30
 """A model computes in float32."""
 
@@ -26,12 +26,18 @@ class _Table(Table):
 
     @functools.cached_property
     def _label_columns(self) -> list[int]:
-        """The one named, or else the only one of numbers, or else the one of those headed so."""
+        """The one named, or else the one headed so, or else the only one of numbers."""
         if named := self.named("label"):
             return named
         free = self.roles["label"]
-        columns = [*filter(self._has_numbers, free)] or free
-        columns = [at for at in self.header.matching(_TARGET) if at in columns] or columns
+        numeric = [*filter(self._has_numbers, free)]
+        headed = [at for at in self.header.matching(_TARGET) if at in free]
+        # A heading such as "count" holds however few of its cells are numbers. "label" may be of
+        # classes, beside the numbers.
+        amounts = [at for at in self.header.matching(_AMOUNT) if at in free]
+        columns = (
+            [at for at in headed if at in numeric or at in amounts] or numeric or headed or free
+        )
         if not columns:
             raise NoLabels(f"{self.path} has no column of numbers. config.label_column names one.")
         if len(columns) > 1:

@@ -33,7 +33,7 @@ def read(source, **columns):
         ("1,234|2,5", [1.234, 2.5]),
         ("1,234|2.5", [1234, 2.5]),
         ("1,234|1,234,567", [1234, 1234567]),
-        ("1.234|987", [1.234, 987]),
+        ("1.234|98", [1.234, 98]),
         ("1.234|1.234,5", [1234, 1234.5]),
         ("1\u202f234,5|12 345|1'234.5|\uff11\uff12", [1234.5, 12345, 1234.5, 12]),
     ],
@@ -44,7 +44,22 @@ def test_numbers_are_read_as_people_write_them(texts, values):
 
 @pytest.mark.parametrize(
     "text",
-    ["nan", "inf", "1e999", "NA", "-", ".", "5 kg", "5%", ">5", "3-5", "1,2,3", "1 2", "1_0"],
+    [
+        "nan",
+        "inf",
+        "1e999",
+        "NA",
+        "-",
+        ".",
+        "5 kg",
+        "5%",
+        ">5",
+        "3-5",
+        "1,2,3",
+        "1 2",
+        "1_0",
+        "10\u2075",
+    ],
 )
 def test_other_text_is_no_number(text):
     with pytest.raises(UserError, match=r"^1: .* is not a number"):
@@ -65,6 +80,7 @@ def test_a_mark_that_may_mean_either_is_refused(texts):
         'file,area\na.png,"1,125"\nb.png,-1\nc.png,"20,00"',
         "a.png\t1.125\nb.png\t-1\nc.png\t20",
         "file,class,area,patient\na.png,x,1.125,1\nb.png,y,-1,1\nc.png,x,20,2",
+        "file,label,area\na.png,x,1.125\nb.png,y,-1\nc.png,x,20",
         "file,width,value\na.png,6,1.125\nb.png,6,-1\nc.png,6,20",
         "file,area\na.png,1.125\nb.png,-1\nc.png,20\nc.png,2e1",
     ],
@@ -88,6 +104,9 @@ def test_json_gives_targets(folder):
         ("file,a,b\na.png,1,0\nb.png,0,1\nc.png,1,0", "'a', 'b' may hold the targets"),
         ("file,area\na.png,1\nb.png,2\na.png,3", "line 4: line 2 gives this file another"),
         ("file;area\na.png;987\nb.png;1.234\nc.png;5", "line 3: '1.234' may be 1.234 or 1234"),
+        ("file,area\na.png,987\nb.png,1.234\nc.png,5", "line 3: '1.234' may be 1.234 or 1234"),
+        ("file;area\na.png;987\nb.png;1,234\nc.png;5", "line 3: '1,234' may be 1.234 or 1234"),
+        ("file,plate,count\na.png,1,7\nb.png,2,\nc.png,3,", "line 3: the number is missing"),
         ("file,area\na.png,1,5\nb.png,2,5\nc.png,3,5", "line 2: expected 2 cells"),
     ],
 )

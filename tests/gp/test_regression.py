@@ -156,6 +156,18 @@ def test_unix_times_that_float32_would_merge_are_refused(dtype):
             method(times, wave(30))
 
 
+def test_lists_are_checked_too_and_integers_never_wrap():
+    model = gp.ExactGP(kernels.RBF())
+    with pytest.raises(ValueError, match="steps of 128"):
+        model.fit((1.7e9 + SECONDS).tolist(), wave(30).tolist())
+    with pytest.raises(ValueError, match="finite targets"):
+        model.fit([[0.0], [1.0]], [0.0, float("nan")])
+    milliseconds = np.int64(1.7e12) + 86_400_000 * np.arange(len(SECONDS))[:, None]
+    for method in model.fit, model.condition:
+        with pytest.raises(ValueError, match="that int32 can hold"):
+            method(milliseconds, wave(30))
+
+
 @pytest.mark.parametrize(
     ("scale", "noise", "days"),
     [(8, 0.05, False), (30, 0, False), (300, 0, False), (30, 0.05, True)],
