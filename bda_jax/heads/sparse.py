@@ -98,6 +98,8 @@ def sparse_gp(
     """
     if len(ridges) == 0 or not all(ridge > 0 for ridge in ridges):
         raise ValueError(f"expected one or more positive ridges, given {ridges}")
+    if model.mean is not None:
+        raise ValueError("expected a model without a mean, since the labels are centred")
     labelling = Labelling.of(inputs, labels, groups, num_classes or model.num_classes, equal_recall)
     num_classes, features = labelling.num_classes, _features(model)
 
