@@ -7,6 +7,7 @@ import scipy
 from jaxtyping import Bool, Float, Int
 
 from bda_jax import metrics
+from bda_jax.gp.held_out import blocks_of, leave_groups_out
 from bda_jax.gp.link import USUAL_SCALE
 from bda_jax.heads import text
 from bda_jax.heads.exact import solved
@@ -51,11 +52,13 @@ def guessed(
     labels: Int[np.ndarray, " N"],
     num_classes: int,
     scores: Float[np.ndarray, "N K"] | None = None,
+    held_out_by: Int[np.ndarray, " N"] | None = None,
 ) -> Float[np.ndarray, "N K"] | None:
     """Log probabilities by a GP with the kernel exp(a.b - 1), given the labels that are not -1.
 
     The `zero_shot` scores are its prior mean, and serve alone until there are as many labels as
-    classes. Without them, it is None until two classes have a label.
+    classes. Without them, it is None until two classes have a label. Given the groups
+    `held_out_by`, a labelled image is predicted without its own group's labels.
     """
     rows = np.flatnonzero(labels >= 0)
     if scores is not None and len(rows) < num_classes:
@@ -69,7 +72,9 @@ def guessed(
     prior = np.zeros((len(labels), num_classes), np.float32)
     if scores is not None:
         prior += scores * text.coefficient(scores[rows], targets, precision / targets.var())
-    mean = prior + cross @ (precision @ (targets - prior[rows]))
+    mean = prior + cross @ (alpha := precision @ (targets - prior[rows]))
+    if held_out_by is not None:
+        mean[rows] = leave_groups_out(targets, alpha, blocks_of(precision), held_out_by[rows])[0]
     if scores is None:
         mean[:, np.bincount(labels[rows], minlength=num_classes) == 0] = -1
     return scipy.special.log_softmax(USUAL_SCALE * mean, axis=1)
