@@ -2,7 +2,7 @@
 
     python -m benchmarks.label_page FOLDER [--config.FIELD=VALUE ...]
 
-Each image's class is the name of its subfolder. Keys are pressed once the tokens are read.
+Each image's class is the name of its subfolder. Keys are pressed while the full fit runs.
 """
 
 import os
@@ -13,23 +13,17 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.pretrained.test_browser import chromium_page, served
+from tests.pretrained.browsing import VIEWPORT, Tab, chromium, served
 
-LABELS, KEYS = 200, 20
-_PHASES = {
-    "Before a pause": lambda state: state["encoded"] is None,
-    "During the full fit": lambda state: state["isFitting"],
-}
+LABELS, MOST_KEYS, PAUSE_SECONDS = 200, 40, 0.5
 _PRESS = """async (key) => {
   const start = performance.now(), frame = () => new Promise(requestAnimationFrame);
   document.body.dispatchEvent(new KeyboardEvent("keydown", { key, bubbles: true }));
-  await document.querySelector("figure img").decode();
+  await document.querySelector("#stage img").decode();
   await frame();
-  const shown = performance.now() - start, pause = () => new Promise((go) => setTimeout(go, 25));
+  const shown = performance.now() - start;
   while (document.getElementById("saved").textContent !== "All saved.") await frame();
-  const saved = performance.now() - start;
-  while ((await (await fetch("state")).json()).isGuessing) await pause();
-  return [shown, saved, performance.now() - start];
+  return [shown, performance.now() - start];
 }"""
 
 
@@ -37,24 +31,21 @@ def main() -> None:
     folder = Path(sys.argv[1]).resolve()
     files = np.random.RandomState(0).permutation(sorted(folder.glob("*/*")))[:LABELS]
     classes = sorted({file.parent.name for file in files})
-    with tempfile.TemporaryDirectory() as workdir, chromium_page() as page:
+    with tempfile.TemporaryDirectory() as workdir, chromium() as browser:
         lines = ["file,label,selection", *(f"{file},{file.parent.name},random" for file in files)]
         Path(workdir, "labels.csv").write_text("\n".join(lines))
         with served(f"--data={folder}", f"--workdir={workdir}", *sys.argv[2:]) as (_, address):
-            page.goto(address)
-            for phase, has_begun in _PHASES.items():
-                while not has_begun(page.request.get(f"{address}state").json()):
-                    time.sleep(0.2)
-                times = []
-                for _ in range(KEYS):
-                    name = page.locator("figure .file").inner_text().partition("/")[0]
-                    times.append(page.evaluate(_PRESS, str((classes.index(name) + 1) % 10)))
-                    time.sleep(0.3)
-                print(f"{phase}, at a load of {os.getloadavg()[0]:.1f}, in ms:")
-                for title, own in zip(
-                    ("shown", "saved", "suggested"), np.transpose(times), strict=True
-                ):
-                    print(f"  {title}: median {np.median(own):.0f}, slowest {own.max():.0f}")
+            tab, times = Tab(browser.new_context(viewport=VIEWPORT), address), []
+            while "Fitting" not in tab.at("#fitting").text_content():
+                time.sleep(PAUSE_SECONDS)
+            while "Fitting" in tab.at("#fitting").text_content() and len(times) < MOST_KEYS:
+                name = tab.at("#stage .file").text_content().partition("/")[0]
+                times.append(tab.page.evaluate(_PRESS, str((classes.index(name) + 1) % 10)))
+                time.sleep(PAUSE_SECONDS)
+    print(f"{len(times)} keys during the full fit, at a load of {os.getloadavg()[0]:.1f}, in ms:")
+    for title, own in zip(("shown", "saved"), np.transpose(times), strict=True):
+        median, most = np.percentile(own, [50, 90])
+        print(f"  {title}: median {median:.0f}, 9 in 10 within {most:.0f}, slowest {own.max():.0f}")
 
 
 if __name__ == "__main__":

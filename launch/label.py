@@ -57,7 +57,9 @@ def main(arguments: Sequence[str]) -> None:
     classes = flags.DEFINE_list("classes", [], "Classes to start with.", values)
     existing = flags.DEFINE_bool("existing_labels", True, "Start from the source's own.", values)
     port = flags.DEFINE_integer("port", 8765, "0 takes any that is free.", 0, 65535, values)
-    max_error = flags.DEFINE_float("max_error", 0.05, "Among accepted guesses.", flag_values=values)
+    max_error = flags.DEFINE_float(
+        "max_error", 0.05, "Among accepted guesses, and the page's first aim.", flag_values=values
+    )
     choice.define_flags(choice.choose("pretrained_tick").config, values)
     command.parse(values, arguments, __doc__)
     uncertainty.require_fraction("max_error", max_error.value)

@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from launch.data import entries, labels, places, table_files
-from launch.data.arrays import GUESSED, Columns, Source
+from launch.data import arrays, entries, labels, places, table_files
+from launch.data.arrays import GUESSED, Columns, Images, Source
 from launch.data.entries import Entry
 from launch.data.files import Tree
 from launch.runtime.console import UserError, notice
@@ -198,3 +198,15 @@ def as_source(table: Path, folders: Folders, columns: Columns = GUESSED) -> Sour
         if name in found
     ]
     return entries.as_source(labelled, table, None)
+
+
+def without_foreign(pool: Images, table: str) -> Images:
+    """Return the pool without the images that were marked as of no class beside `table`."""
+    if (folders := folders_of(Path(table))) is None:
+        return pool
+    state = json.loads((Path(table).parent / STATE).read_bytes())
+    digests = {name: state["skipped"][name] for name in state["no_class"]}
+    foreign = set(followed(digests, folders).values())
+    ids = [file and id_of(file, folders.present) for file in arrays.files_of(pool)]
+    rows = [row for row, name in enumerate(ids) if name not in foreign]
+    return arrays.take(pool, rows) if foreign else pool

@@ -1,27 +1,31 @@
 """The two threads behind the page, which never waits for them.
 
 One keeps quick guesses and suggestions up with the labels. The other computes the tokens, and then
-makes the run's full fit whenever the labeller pauses.
+makes the run's full fit whenever the labeller pauses, or the labels have grown by half.
 """
 
 import dataclasses
 import functools
+import math
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float, Int
 
+from bda_jax.metrics import copies
 from launch.data import arrays, limits
-from launch.data.examples import Pixels, digests_of
+from launch.data.examples import Pixels
 from launch.data.intensities import BYTES
-from launch.inference import suggestions, uncertainty
+from launch.inference import suggestions
 from launch.inference.pool import Pool
 from launch.inference.predictor import Predictor
-from launch.label_page.store import Mark, Store
+from launch.label_page import last_fit
+from launch.label_page.snapshot import Snapshot
+from launch.label_page.store import NO_CLASS, Marks, Store
+from launch.label_page.verdict import Guesses, Verdict, numbered_labels
 from launch.runs import run
 from launch.runtime.console import UserError
 from launch.workdir.folder import Workdir
@@ -29,29 +33,9 @@ from launch.workdir.own_data import Given
 
 _SUGGESTED = 36
 _PAUSE_SECONDS, _POLL_SECONDS = 4, 0.02
+_GROWTH, _FEWEST_TO_GROW = 1.5, 40
 _FITS_COMPILED = 20
 """Each fit maps some hundreds of compiled pieces, and Linux allows a process 65,530."""
-
-Marks = dict[str, Mark]
-
-
-class Guesses(NamedTuple):
-    """For the pool's first rows, given these `marks`. `log_probs` may have no rows."""
-
-    marks: Marks | None = None
-    classes: tuple[str, ...] = ()
-    log_probs: Float[np.ndarray, "N K"] = np.zeros((0, 1))
-
-
-class Verdict(NamedTuple):
-    """What the full fit says. `suspects` has the class that it prefers, most suspect first."""
-
-    guesses: Guesses
-    is_accepted: Bool[np.ndarray, " N"]
-    unfamiliar: Int[np.ndarray, " M"]
-    suspects: dict[int, str]
-    predictor: Predictor
-    row_of_digest: dict[int, int]
 
 
 class _Closed(Exception):
@@ -64,6 +48,7 @@ class Models:
     Attributes:
         files: Each row's id in the store.
         showing: The row on the screen, which new suggestions take as covered.
+        earlier: What the last fit of an earlier sitting said of when to stop, if anything.
     """
 
     def __init__(
@@ -80,6 +65,8 @@ class Models:
         self.files = files
         self.quick, self.suggested, self.showing = Guesses(), np.zeros(0, int), -1
         self.verdict: Verdict | None = None
+        self.earlier = last_fit.read(workdir)
+        self._snapshot: Snapshot | None = None
         self.result: dict[str, Any] = {}
         self.problem, self.is_fitting, self.is_encoded = "", False, False
         self._fitted: Marks | None = None
@@ -101,16 +88,28 @@ class Models:
         for thread in self._threads:
             thread.join()
 
-    @property
-    def guesses(self) -> Guesses:
-        """The full fit's, unless it is behind the labels, or lacks a class that a name finds."""
-        full, store = self.verdict.guesses if self.verdict else Guesses(), self.store
-        lacks_names = self.pool.config.text_prior and len(full.classes) < len(store.classes)
-        return full if full.marks is store.marks and not lacks_names else self.quick
+    def snapshot(self) -> Snapshot:
+        """Return the labels and the models as they are now. It is the same until one changes."""
+        store, pool = self.store, self.pool
+        default_target = math.floor(self.max_error * (len(pool) - len(pool.faults)))
+        with store.lock:
+            now = Snapshot(
+                files=self.files,
+                faults=pool.faults,
+                marks=store.marks,
+                classes=store.classes,
+                quick=self.quick,
+                verdict=self.verdict,
+                target=default_target if store.target is None else store.target,
+                knows_names=pool.config.text_prior,
+            )
+            if self._snapshot is None or not self._snapshot.is_like(now):
+                self._snapshot = now
+            return self._snapshot
 
     @property
     def can_fit(self) -> bool:
-        return len({mark.label for mark in self.store.marks.values()} - {""}) > 1
+        return len({mark.label for mark in self.store.marks.values() if mark.has_class}) > 1
 
     def _guarded(self, work: Callable[[], None]) -> None:
         try:
@@ -124,10 +123,11 @@ class Models:
 
     def _keep_guessing(self) -> None:
         pool, directions_of = self.pool, functools.cache(self.pool.config.class_directions)
-        vectors, groups = pool.vectors, pool.groups
+        vectors, groups = pool.vectors[:0], pool.groups
         while not self._is_closing:
             time.sleep(_POLL_SECONDS)
-            marks, classes = self.store.marks, self.store.classes
+            with self.store.lock:
+                marks, classes = self.store.marks, self.store.classes
             # While tokens arrive, it is enough to look again when there are a third more.
             if len(pool.vectors) > 1.3 * len(vectors) or pool.groups is not groups:
                 groups, vectors = pool.groups, pool.vectors
@@ -136,14 +136,12 @@ class Models:
                 continue
             self._changed, guesses = time.monotonic(), Guesses(marks, classes)
             if count := len(vectors):
-                own = [*map(marks.get, self.files[:count])]
-                numbers = {name: k for k, name in enumerate(classes)}
-                labels = np.array([numbers.get(mark.label, -1) if mark else -1 for mark in own])
+                labels = numbered_labels(marks, self.files[:count], classes)
                 scores = suggestions.zero_shot(
                     vectors, directions_of(classes) if classes[1:] else None
                 )
                 log_probs = suggestions.guessed(features, labels, len(classes), scores)
-                is_done = np.array([mark is not None for mark in own])
+                is_done = np.array([file in marks for file in self.files[:count]])
                 is_done |= np.isin(np.arange(count), [self.showing, *pool.faults])
                 self.suggested = suggestions.chosen(
                     log_probs, features, groups[:count], is_done, _SUGGESTED
@@ -163,7 +161,11 @@ class Models:
             time.sleep(_POLL_SECONDS)
             has_paused = self.quick.marks is self.store.marks
             has_paused &= time.monotonic() - self._changed > _PAUSE_SECONDS
-            if self._fitted is not self.store.marks and (has_paused or self._is_closing):
+            is_far_behind = len(self.store.marks) > max(
+                _GROWTH * len(self._fitted or ()), _FEWEST_TO_GROW
+            )
+            is_due = has_paused or is_far_behind or self._is_closing
+            if self._fitted is not self.store.marks and is_due:
                 self._fitted, self.problem, self.is_fitting = self.store.marks, "", True
                 self._guarded(self._fit)
                 self.is_fitting = False
@@ -171,45 +173,40 @@ class Models:
     def _fit(self) -> None:
         marks, (chosen, like) = self.store.marks, self.pool.record[:2]
         if not self.can_fit:
-            self.result, self.verdict = {}, None
+            self.result, self.verdict, self.earlier = {}, None, None
             return remove_model(self.workdir)
         self._fits += 1
         if self._fits % _FITS_COMPILED == 0:
             jax.clear_caches()
         # In the folder's order, as `launch.train` would read them.
+        foreign = {file for file, mark in marks.items() if mark.label == NO_CLASS}
         rows = [row for row in self.in_order if row not in self.pool.faults]
+        rows = [row for row in rows if self.files[row] not in foreign]
         pool: Any = self.pool.images
         if like.pixel_range == BYTES:  # Prepared pixels of another range would be scaled twice.
             pool = dataclasses.replace(pool, open=self._pixels.__getitem__)
         given = Given(pool=arrays.take(pool, rows), form=like.form)
         # The labels are a person's work, and the model is not, whatever has become of its images.
         predictor, self.result = run.train(chosen, self.workdir, given, overwrite=True)
-        if not self._is_closing:
-            self.verdict = self._judged(cast(Predictor, predictor), marks)
+        self.take(self._verdict_of(cast(Predictor, predictor), marks))
 
-    def _judged(self, predictor: Predictor, marks: Marks) -> Verdict:
-        reference, names = predictor.reference, predictor.class_names
-        judged = predictor.judge(self._pixels)
-        assert judged.novelty is not None
-        row_of = {digest: row for row, digest in enumerate(digests_of(self._pixels))}
-        examined = predictor.examined
-        suspects = {
-            row_of[digest]: names[examined.log_probs[at].argmax()]
-            for at in examined.doubted
-            if (digest := reference.digests[examined.rows[at]]) in row_of
-        }
-        order = np.argsort(-judged.novelty)
-        return Verdict(
-            Guesses(marks, names, judged.log_probs),
-            uncertainty.accepted(judged, reference, self.max_error),
-            order[judged.novelty[order] > (reference.novelty_threshold or np.inf)],
-            suspects,
-            predictor,
-            row_of,
+    def _verdict_of(self, predictor: Predictor, marks: Marks) -> Verdict:
+        pool, given = self.pool, self.store.groups
+        patients = [int(given.get(file, -1 - row)) for row, file in enumerate(self.files)]
+        groups = copies.joined(pool.groups, np.array(patients))
+        features = suggestions.standardised(pool.vectors, pool.embedding_size)
+        return Verdict.of(
+            predictor, self._pixels, features, groups, self.files, marks, self.max_error
         )
+
+    def take(self, verdict: Verdict) -> None:
+        """Show this full fit from now on, and after a restart."""
+        self.verdict, self.earlier = verdict, None
+        last_fit.write(self.workdir, self.snapshot())
 
 
 def remove_model(workdir: Workdir) -> None:
     """It is not that of the labels and the settings, and nothing in it is a person's work."""
     for path in *workdir.final_files, workdir.manifest_file, workdir.model_file:
         path.unlink(missing_ok=True)
+    last_fit.file_of(workdir).unlink(missing_ok=True)

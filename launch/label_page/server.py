@@ -3,7 +3,6 @@
 import io
 import re
 import secrets
-import threading
 import time
 from typing import Any
 
@@ -12,8 +11,8 @@ from flask import request
 
 from launch.data.table_writing import write_table
 from launch.label_page import views
+from launch.label_page.actions import Ledger, checked_row
 from launch.label_page.models import Models
-from launch.label_page.store import Mark
 from launch.runtime.console import UserError
 from launch.workdir.grids import as_image
 
@@ -29,7 +28,7 @@ _HEADERS = {
 
 def make_app(models: Models, token: str) -> flask.Flask:
     app = flask.Flask(__name__, static_url_path=f"/{token}/static")
-    page, store, writing = flask.Blueprint("page", __name__), models.store, threading.Lock()
+    page, ledger = flask.Blueprint("page", __name__), Ledger(models)
 
     @app.before_request
     def guard() -> Any:
@@ -52,26 +51,35 @@ def make_app(models: Models, token: str) -> flask.Flask:
     def refuse(error: Exception) -> Any:
         return {"problem": str(error)}, 409
 
-    def file_of(row: Any) -> str:
-        if type(row) is not int or not 0 <= row < len(models.files) or row in models.pool.faults:
-            raise UserError("That image cannot be read.")
-        return models.files[row]
-
     @page.get("/")
     def index() -> Any:
         return app.send_static_file("index.html")
 
-    @page.get("/state")
-    def state() -> Any:
-        return views.state(models)
-
-    @page.get("/view/<name>")
-    def view(name: str) -> Any:
-        return views.view(models, name, request.args.get("class"))
+    @page.post("/sync")
+    def sync() -> Any:
+        """Apply a tab's actions in order, and answer with the state that they leave."""
+        asked = request.get_json()
+        with models.store.lock:
+            refusals = ledger.apply(asked.get("actions", []), asked["tab"])
+            models.showing, now = int(asked.get("showing", -1)), models.snapshot()
+            history = (
+                views.history(models, now, asked["tab"]) if asked.get("wantsHistory") else None
+            )
+        name = asked.get("view", "next")
+        rows = [row for row in asked.get("rows", []) if row in range(len(models.files))]
+        tiles = (
+            views.view(models, now, name, asked.get("ofClass")) if asked.get("wantsTiles") else None
+        )
+        return views.state(models, now) | {
+            "refusals": refusals,
+            "images": views.tiles(models, now, rows, name),
+            "tiles": tiles,
+            "history": history,
+        }
 
     @page.get("/image/<any(tile, large, zoomed):size>/<int:row>")
     def image(size: str, row: int) -> Any:
-        file_of(row)
+        checked_row(models, row)
         picture, content = as_image(models.pool.picture(row, _SIDES[size])), io.BytesIO()
         kind = "png" if max(picture.size) < _SIDES["tile"] else "jpeg"
         picture.save(content, kind, quality=92)
@@ -80,43 +88,18 @@ def make_app(models: Models, token: str) -> flask.Flask:
 
     @page.get("/why/<int:row>")
     def why(row: int) -> Any:
-        file_of(row)
-        return views.why(models, row)
+        return views.why(models, models.snapshot(), checked_row(models, row))
 
     @page.get("/download")
     def download() -> Any:
-        marks, deadline = store.marks, time.monotonic() + _GUESS_SECONDS
-        while models.guesses.marks is not marks is store.marks and time.monotonic() < deadline:
+        # Without a full fit, the quick model has a moment to learn the last labels.
+        now, deadline = models.snapshot(), time.monotonic() + _GUESS_SECONDS
+        while not (now.full or now.quick.marks is now.marks) and time.monotonic() < deadline:
             time.sleep(0.05)
-        write_table(content := io.BytesIO(), views.table(models))
+            now = models.snapshot()
+        write_table(content := io.BytesIO(), views.table(models, now))
         content.seek(0)
         return flask.send_file(content, "text/csv", True, "all_labels.csv")
-
-    @page.post("/mark")
-    def mark() -> Any:
-        given = request.get_json()
-        if given["how"] not in ("random", "chosen", "grid"):
-            flask.abort(400)
-        marks = {file_of(row): Mark(str(label), given["how"]) for row, label in given["labels"]}
-        with writing:
-            models.showing = int(given.get("showing", -1))
-            store.mark(views.draws(models)[0] | marks if given["how"] == "random" else marks)
-        return views.state(models)
-
-    @page.post("/rename")
-    def rename() -> Any:
-        with writing:
-            store.rename(request.get_json().get("old"), str(request.get_json()["new"]))
-        return views.state(models)
-
-    @page.post("/undo")
-    def undo() -> Any:
-        with writing:
-            undone = store.undo()
-        rows = [row for row, file in enumerate(models.files) if file in undone]
-        rows = [row for row in rows if models.files[row] not in store.marks]
-        is_random = bool(rows) and undone[models.files[rows[0]]].how == "random"
-        return views.state(models) | {"again": views.tiles(models, rows[:1], is_random)}
 
     app.register_blueprint(page, url_prefix=f"/{token}")
     return app

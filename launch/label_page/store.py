@@ -6,9 +6,10 @@ by its id, which is its path from the images' folder.
 
 import itertools
 import json
+import threading
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from launch.data import labels, page_labels, places
 from launch.data.table_writing import write_table
@@ -16,21 +17,55 @@ from launch.runtime.console import UserError, notice
 from launch.runtime.storage import replacing, write_json
 from launch.workdir.folder import Workdir
 
+SKIPPED, NO_CLASS = "", "n/a"
+"""Labels that no class can have. An image of no class is kept out of training."""
+ASKED_ALONE = "random", "chosen"
 _MOST_UNDONE = 100
 
 
 class Mark(NamedTuple):
-    """`label` is "" for a skip. `how` is random, chosen, or grid for a guess confirmed in bulk."""
+    """What a person has said of one image.
+
+    Attributes:
+        label: A class, `SKIPPED` or `NO_CLASS`.
+        how: random or chosen, for an image that was asked for alone; picked, for one that the
+            person picked out of several; or grid, for a guess that was confirmed in bulk.
+        first: The label that it had when the person first looked into the model's dispute of it.
+    """
 
     label: str
     how: str
+    first: str | None = None
+
+    @property
+    def has_class(self) -> bool:
+        return self.label not in (SKIPPED, NO_CLASS)
+
+
+Marks = dict[str, Mark]
+
+
+class Author(NamedTuple):
+    """The id of an action, and that of the browser's tab which made it. Neither is saved."""
+
+    action: str = ""
+    tab: str = ""
+
+
+_NOBODY = Author()
 
 
 class Change(NamedTuple):
-    """What one action replaced: each image's mark, or None, and the classes."""
+    """What one action replaced: each image's mark, or None, and the classes if it changed them."""
 
-    marks: dict[str, Any]
-    classes: tuple[str, ...]
+    marks: dict[str, Mark | None]
+    classes: tuple[str, ...] | None
+    author: Author
+
+    @classmethod
+    def read(cls, number: int, marks: dict[str, Any], classes: list[str] | None) -> Self:
+        replaced = {name: mark and Mark(*mark) for name, mark in dict(marks).items()}
+        return cls(replaced, None if classes is None else tuple(classes), Author(f"saved {number}"))
 
 
 class Store:
@@ -41,16 +76,20 @@ class Store:
         absent: The marks of images that are not in the folder now.
         groups: A number for each image that has a group, as text. No patient's name is stored.
         group_column: The heading by which the source gives those, if the user has named one.
+        target: The most wrong labels that the user accepts in the download, if they have said.
+        lock: Held by a thread that changes the store, or needs its parts to agree.
     """
 
     def __init__(self, workdir: Workdir, folder: Path) -> None:
         self._workdir, self._folder = workdir, folder
-        self.marks: dict[str, Mark] = {}
-        self.absent: dict[str, Mark] = {}
+        self.marks: Marks = {}
+        self.absent: Marks = {}
         self.groups: dict[str, str] = {}
         self.classes: tuple[str, ...] = ()
         self.history: list[Change] = []
         self.group_column = ""
+        self.target: int | None = None
+        self.lock = threading.RLock()
         self._digests: dict[str, str] = {}
         saved = page_labels.folders_of(workdir.labels_file)
         self._read()
@@ -58,27 +97,33 @@ class Store:
         self.classes = self._with_used(self.classes, self.marks | self.absent)
 
     def _read(self) -> None:
-        in_grids = set()
+        ways, no_class, firsts = {}, {}, {}
         if (path := self._workdir.labelling_file).exists():
             try:
                 state = json.loads(path.read_bytes())
                 self.classes, self.groups = tuple(state["classes"]), dict(state["groups"])
-                self.history = [Change(dict(x), tuple(names)) for x, names in state["history"]]
-                self._digests, in_grids = dict(state["skipped"]), set(state["in_grids"])
+                self.history = [Change.read(at, *x) for at, x in enumerate(state["history"])]
+                self._digests = dict(state["skipped"])
+                ways = dict.fromkeys(state["in_grids"], "grid")
+                ways |= dict.fromkeys(state["picked"], "picked")
                 self.group_column = state["group_column"]
-            except (ValueError, KeyError, TypeError) as error:
+                no_class = {x: Mark(NO_CLASS, how) for x, how in state["no_class"].items()}
+                firsts, self.target = dict(state["first_labels"]), state["target"]
+            except (ValueError, KeyError, TypeError, AttributeError) as error:
                 raise UserError(
                     f"{path} is damaged: {error!r}. Remove it: the labels stay."
                 ) from None
-        self.marks = dict.fromkeys(self._digests, Mark("", "chosen"))
+        self.marks = {name: Mark(SKIPPED, ways.get(name, "chosen")) for name in self._digests}
+        self.marks |= {name: no_class[name] for name in no_class.keys() & self.marks.keys()}
         table = self._workdir.labels_file
         for row in page_labels.read(table) if table.exists() else ():
             name = page_labels.id_of(row.file, self._folder)
-            is_from_grid = row.selection == "chosen" and name in in_grids
-            self.marks[name] = Mark(row.label, "grid" if is_from_grid else row.selection)
+            how = ways.get(name, "chosen") if row.selection == "chosen" else "random"
+            self.marks[name] = Mark(row.label, how)
             self._digests[name] = row.digest
             if row.group:
                 self.groups[name] = row.group
+        self.marks = {x: mark._replace(first=firsts.get(x)) for x, mark in self.marks.items()}
 
     def _follow(self, folders: page_labels.Folders) -> None:
         """Give each marked image its present id, and set aside those that are gone."""
@@ -119,12 +164,12 @@ class Store:
         self.groups = {name: str(numbers[key]) for name, key in keys.items()}
 
     @staticmethod
-    def _with_used(classes: tuple[str, ...], marks: dict[str, Mark]) -> tuple[str, ...]:
-        return *classes, *sorted({mark.label for mark in marks.values()} - {"", *classes})
+    def _with_used(classes: tuple[str, ...], marks: Marks) -> tuple[str, ...]:
+        return *classes, *sorted({x.label for x in marks.values() if x.has_class} - {*classes})
 
-    def _write_labels(self, marks: dict[str, Mark]) -> None:
+    def _write_labels(self, marks: Marks) -> None:
         # In a fixed order, so that an undo gives the very data of the fit before.
-        names = sorted(name for name, mark in marks.items() if mark.label)
+        names = sorted(name for name, mark in marks.items() if mark.has_class)
         if not names:
             self._workdir.labels_file.unlink(missing_ok=True)
             return
@@ -140,10 +185,10 @@ class Store:
             write_table(table, columns)
 
     def _save(
-        self, changes: dict[str, Any], classes: tuple[str, ...], history: list[Change]
+        self, changes: Mapping[str, Mark | None], classes: tuple[str, ...], history: list[Change]
     ) -> None:
-        changed = self.marks | self.absent | changes
-        marks = {name: Mark(*mark) for name, mark in changed.items() if mark}
+        changed = self.marks | self.absent | dict(changes)
+        marks = {name: mark for name, mark in changed.items() if mark}
         for name in marks.keys() - self.marks.keys() - self.absent.keys():
             self._digests[name] = page_labels.digest_of(self._folder / name)
         classes = self._with_used(classes, marks)
@@ -154,11 +199,16 @@ class Store:
             },
             "classes": classes,
             "absent": sorted(marks.keys() & self.absent.keys()),
-            "skipped": {name: self._digests[name] for name in marks if not marks[name].label},
+            # The digests of all the marked images that labels.csv lacks.
+            "skipped": {name: self._digests[name] for name in marks if not marks[name].has_class},
+            "no_class": {name: mark.how for name, mark in marks.items() if mark.label == NO_CLASS},
+            "first_labels": {x: mark.first for x, mark in marks.items() if mark.first is not None},
             "in_grids": [name for name, mark in marks.items() if mark.how == "grid"],
+            "picked": [name for name, mark in marks.items() if mark.how == "picked"],
             "groups": self.groups,
             "group_column": self.group_column,
-            "history": history,
+            "target": self.target,
+            "history": [(change.marks, change.classes) for change in history],
         }
         write_json(self._workdir.labelling_file, state)
         self._write_labels(marks)
@@ -166,9 +216,10 @@ class Store:
         self.absent = {name: mark for name, mark in marks.items() if name in self.absent}
         self.classes, self.marks, self.history = classes, present, history
 
-    def _change(self, changes: dict[str, Mark], classes: tuple[str, ...]) -> None:
+    def _change(self, changes: Marks, classes: tuple[str, ...], author: Author) -> None:
         marks = self.marks | self.absent
-        before = Change({name: marks.get(name) for name in changes}, self.classes)
+        replaced = {name: marks.get(name) for name in changes}
+        before = Change(replaced, None if classes == self.classes else self.classes, author)
         self._save(changes, classes, [*self.history, before][-_MOST_UNDONE:])
 
     def _with_class(self, name: str, classes: tuple[str, ...]) -> tuple[str, ...]:
@@ -186,37 +237,63 @@ class Store:
             raise refusal from None
         return classes if name in classes else (*classes, name)
 
-    def start(self, marks: dict[str, Mark], names: list[str]) -> None:
+    def start(self, marks: Marks, names: list[str]) -> None:
         """Add existing labels and classes, which are not to be undone."""
         classes = self.classes
         for name in [*map(labels.tidy, names), *sorted({mark.label for mark in marks.values()})]:
             classes = self._with_class(name, classes)
         self._save(marks, classes, self.history)
 
-    def mark(self, marks: dict[str, Mark]) -> None:
-        """An image that was drawn at random stays so when its label is corrected."""
-        if unknown := {mark.label for mark in marks.values()} - {"", *self.classes}:
-            raise UserError(f"There is no class {min(unknown)!r} any more.")
-        drawn = [name for name in marks if name in self.marks and self.marks[name].how == "random"]
-        still_random = {name: Mark(marks[name].label, "random") for name in drawn}
-        self._change(marks | still_random, self.classes)
+    def set_target(self, target: int) -> None:
+        self.target = target
+        self._save({}, self.classes, self.history)
 
-    def rename(self, old: str | None, new: str) -> None:
+    def count_as_random(self, names: list[str]) -> None:
+        """The random draws have reached these labelled images, which no undo takes back."""
+        if names:
+            drawn = {name: self.marks[name]._replace(how="random") for name in names}
+            self._save(drawn, self.classes, self.history)
+
+    def mark(self, marks: Marks, author: Author = _NOBODY, new_class: str | None = None) -> None:
+        """A correction changes neither how an image was asked for, nor its `first` label."""
+        classes = self.classes if new_class is None else self._with_class(new_class, self.classes)
+        if unknown := {mark.label for mark in marks.values() if mark.has_class} - {*classes}:
+            raise UserError(f"There is no class {min(unknown)!r}.")
+        changes = dict(marks)
+        for name in marks.keys() & self.marks.keys():
+            old, new = self.marks[name], marks[name]
+            how = old.how if old.how in ASKED_ALONE and new.how != "random" else new.how
+            changes[name] = Mark(new.label, how, old.first or new.first)
+        self._change(changes, classes, author)
+
+    def rename(self, old: str | None, new: str, author: Author = _NOBODY) -> None:
         """Without `old` it adds a class, and if `new` is one already it merges the two."""
         if old is not None and old not in self.classes:
-            raise UserError(f"There is no class {old!r} any more.")
+            raise UserError(f"There is no class {old!r}.")
         others = tuple(name for name in self.classes if name != old)
         classes = self._with_class(new := labels.tidy(new), others)
         if old is not None and new not in others:
             classes = tuple(new if name == old else name for name in self.classes)
-        marks = self.marks | self.absent
-        self._change({x: Mark(new, marks[x].how) for x in marks if marks[x].label == old}, classes)
+        changes = {
+            name: Mark(new if label == old else label, how, new if first == old else first)
+            for name, (label, how, first) in (self.marks | self.absent).items()
+            if old is not None and old in (label, first)
+        }
+        self._change(changes, classes, author)
 
-    def undo(self) -> dict[str, Mark]:
-        """Take back the last change, and return the marks that it had made."""
-        if not self.history:
-            raise UserError("There is nothing to undo.")
-        before = self.history[-1]
-        undone = {name: self.marks[name] for name in before.marks if name in self.marks}
-        self._save(before.marks, before.classes, self.history[:-1])
-        return undone
+    def undo(self, action: str) -> None:
+        """Take back one action's change, unless a later one builds on it."""
+        actions = [change.author.action for change in self.history]
+        if action not in actions:
+            raise UserError("That change was not saved, or is undone already.")
+        at = actions.index(action)
+        before, later = self.history[at], self.history[at + 1 :]
+        classes = self.classes if before.classes is None else before.classes
+        restored = self.marks | self.absent | before.marks
+        if (
+            any(change.marks.keys() & before.marks.keys() for change in later)
+            or (before.classes is not None and any(x.classes is not None for x in later))
+            or any(x and x.has_class and x.label not in classes for x in restored.values())
+        ):
+            raise UserError("Another tab has changed that since, and its change stays.")
+        self._save(before.marks, classes, [*self.history[:at], *later])

@@ -1,10 +1,8 @@
 """`launch.suggest` without a workdir, and the server of `launch.label`, on a tiny backbone."""
 
-import csv
 import io
 import json
 import shutil
-import time
 
 import numpy as np
 import pytest
@@ -13,73 +11,16 @@ from PIL import Image
 from launch import audit, label, predict, suggest, train
 from launch.inference import suggestions
 from launch.label_page import models as models_module
-from launch.label_page import opening
-from launch.label_page.server import make_app
-from launch.label_page.store import Mark, Store
+from launch.label_page import stopping
+from launch.label_page.store import NO_CLASS, Author, Mark, Store
 from launch.runtime.console import UserError
 from launch.workdir.folder import Workdir
-
-COLOURS = "red", "green", "blue"
-
-
-def write_photos(folder, count=24):
-    """Named for their colours, with one file that is no image and one that is cut short."""
-    folder.mkdir(parents=True, exist_ok=True)
-    random = np.random.RandomState(0)
-    for row in range(count):
-        image = random.randint(90, size=(12, 20, 3)).astype(np.uint8)
-        image[..., row % 3] += 150
-        Image.fromarray(image).save(folder / f"{COLOURS[row % 3]} {row:02}.png")
-    (folder / "empty.jpg").touch()
-    (folder / "cut.png").write_bytes((folder / "red 00.png").read_bytes()[:200])
-    return folder
-
-
-def flags_of(settings):
-    return [f"--config.{name}={value}" for name, value in settings.items()]
-
-
-def rows_of(text):
-    return list(csv.DictReader(io.StringIO(text.removeprefix("\ufeff"))))
+from tests.pretrained.page import COLOURS, Page, flags_of, rows_of, write_photos
 
 
 @pytest.fixture
 def photos(tmp_path):
     return write_photos(tmp_path / "photos")
-
-
-class Page:
-    def __init__(self, photos, workdir, settings, classes=(), uses_labels=True):
-        self.workdir = Workdir(workdir)
-        self.models = opening.opened(
-            str(photos), self.workdir, settings, [*classes], uses_labels, 0.5
-        )
-        self.store = self.models.store
-        self.client = make_app(self.models, "secret").test_client()
-
-    def get(self, path):
-        return self.client.get(f"/secret/{path}")
-
-    def post(self, path, **body):
-        return self.client.post(
-            f"/secret/{path}", json=body, headers={"Origin": "http://localhost"}
-        )
-
-    def mark(self, names, how="chosen", label=None):
-        labels = [
-            [self.models.ids.index(x), x.split()[0] if label is None else label] for x in names
-        ]
-        return self.post("mark", labels=labels, how=how).json
-
-    def until(self, key):
-        while not (state := self.get("state").json)[key]:
-            assert not state["problem"]
-            time.sleep(0.05)
-        return state
-
-    def saved(self):
-        rows = rows_of(self.workdir.labels_file.read_text("utf-8"))
-        return {x["file"]: (x["label"], x["selection"]) for x in rows}
 
 
 def suggested(source, output, settings, count, *more):
@@ -124,31 +65,37 @@ def test_names_guess_before_any_label_and_wrong_ones_give_way():
 
 def test_a_sitting_leaves_an_ordinary_workdir(photos, tmp_path, settings, monkeypatch):
     monkeypatch.setattr(models_module, "_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(stopping, "FEWEST_RANDOM", 12)
     before = {path: path.read_bytes() for path in photos.iterdir()}
     page = Page(photos, tmp_path / "run", settings, COLOURS)
     names = sorted(name for name in page.models.ids if " " in name)
     page.mark(names[::2], "random")
     page.mark(names[1:2], label="red")
     page.mark(names[3:4], label="")
+    page.mark(names[5:6], label=NO_CLASS)
     page.models.start()
     state = page.until("isCurrent")
-    assert (state["left"], state["skipped"], state["unreadable"]) == (10, 1, 2)
-    assert state["error"]["num_examples"] == 12 and state["accepted"] > 0
-    assert all(x["guess"] == x["name"].split()[0] for x in page.get("view/grid").json[:3])
+    assert (state["left"], state["skipped"], state["unreadable"]) == (9, 1, 2)
+    assert (state["outlook"]["random"], state["outlook"]["scored"]) == (12, 14)
+    assert all(x["guess"] == x["name"].split()[0] for x in page.view("grid")[:3])
     assert not any("guess" in tile for tile in state["draws"])
-    suspect = page.get("view/suspects").json[0]
+    suspect = page.view("suspects")[0]
     assert (suspect["name"], suspect["label"], suspect["guess"]) == (names[1], "red", "blue")
-    assert {x["name"] for x in page.get("view/predicted?class=green").json} == {*names[9:16:2]}
+    assert {x["name"] for x in page.view("predicted", "green")} == {*names[9:16:2]}
     why = page.get(f"why/{page.models.ids.index(names[9])}").json
     assert why["guess"] == why["nearest"][0]["label"] == "green" and "base64" in why["map"]
-    table = {row["file"]: row for row in rows_of(page.get("download").text)}
+    table = page.downloaded()
     sources = [table[name]["source"] for name in (names[0], names[3], names[-1], "cut.png")]
     assert sources == ["person", "skipped", "model", "unreadable"] and len(table) == 26
+    assert (table[names[5]]["label"], table[names[5]]["source"]) == ("", "no_class")
+    assert "accept" in {row["decision"] for row in table.values()}
     page.mark(names[1:2])
     page.models.close()
     assert page.models.result["error"] == 0 and not page.models.problem
 
     workdir, output = f"--workdir={tmp_path}/run", tmp_path / "out.csv"
+    assert names[5] not in page.workdir.manifest_file.read_text()
+    assert Page(photos, tmp_path / "run", {}).sync()["earlier"] == page.sync()["outlook"]
     audit.main([workdir, f"--output={output}"])
     assert len(rows_of(output.read_text())) == 13
     predict.main([workdir, f"--output={output}", f"--data={photos / names[-1]}"])
@@ -162,20 +109,23 @@ def test_a_sitting_leaves_an_ordinary_workdir(photos, tmp_path, settings, monkey
 def test_train_finishes_a_killed_sitting_in_the_pools_form(photos, tmp_path, settings, capsys):
     for name in "red small.png", "green small.png":
         Image.new("L", (9, 9), len(name)).save(photos / name)
-    Page(photos, tmp_path / "run", settings, COLOURS).mark(["red small.png", "green small.png"])
+    page = Page(photos, tmp_path / "run", settings, COLOURS)
+    page.mark(["red small.png", "green small.png"])
+    page.mark(["blue 02.png"], label=NO_CLASS)
+    (photos / "blue 02.png").rename(photos / "foreign.png")
     train.main([f"--workdir={tmp_path}/run"])
     data = json.loads((tmp_path / "run" / "config.json").read_text())["data"]
-    assert (data["image_shape"], data["num_unlabelled"]) == ([12, 20, 3], 24)
+    assert (data["image_shape"], data["num_unlabelled"]) == ([12, 20, 3], 23)
     assert "cut.png" in capsys.readouterr().err
     again = Page(photos, tmp_path / "run", settings | {"resolution": 42}, ["pink"])
     assert again.models.store.classes == COLOURS
-    assert len(again.models.store.marks) == 2 and not again.workdir.model_file.exists()
+    assert len(again.models.store.marks) == 3 and not again.workdir.model_file.exists()
 
 
 def test_the_draws_take_in_chosen_labels_but_ask_again_after_a_grid(photos, tmp_path, settings):
     (photos / "cut.png").unlink()
     page = Page(photos, tmp_path / "run", settings, COLOURS)
-    first, second, third, fourth = (x["name"] for x in page.get("state").json["draws"][:4])
+    first, second, third, fourth = (x["name"] for x in page.sync()["draws"][:4])
     page.mark([first, fourth])
     assert page.mark([second], "grid")["draws"][0]["name"] == second
     page = Page(photos, tmp_path / "run", settings)
@@ -187,11 +137,14 @@ def test_the_draws_take_in_chosen_labels_but_ask_again_after_a_grid(photos, tmp_
 
 def test_every_change_is_kept_and_can_be_undone_after_a_restart(photos, tmp_path):
     workdir, (a, b, c) = Workdir(tmp_path / "run"), ["red 00.png", "red 03.png", "red 06.png"]
-    names = "=SUM(1)", '<b>é, "x"', "'7"
+    d, names = "red 09.png", ("=SUM(1)", '<b>é, "x"', "'7")
     steps = [
         lambda store: store.start({}, [*names]),
         lambda store: store.mark({a: Mark(names[0], "random"), b: Mark(names[1], "grid")}),
         lambda store: store.mark({c: Mark("", "chosen")}),
+        lambda store: store.mark({c: Mark(NO_CLASS, "random")}),
+        lambda store: store.mark({d: Mark("dog", "picked")}, Author(), new_class="dog"),
+        lambda store: store.mark({a: Mark(names[2], "picked", first=names[0])}),
         lambda store: store.rename(names[0], "cat"),
         lambda store: store.rename(names[1], "cat"),
     ]
@@ -199,12 +152,13 @@ def test_every_change_is_kept_and_can_be_undone_after_a_restart(photos, tmp_path
     for step in steps:
         step(store := Store(workdir, photos))
         states.append((store.classes, store.marks))
-    assert store.classes == ("cat", "'7") and store.marks[b] == ("cat", "grid")
+    assert store.classes == ("cat", "'7", "dog") and store.marks[b] == Mark("cat", "grid")
+    assert store.marks[a] == Mark("'7", "random", first="cat")
     for state in states[::-1]:
         store = Store(workdir, photos)
         assert (store.classes, store.marks) == state
         if state is not states[0]:
-            store.undo()
+            store.undo(store.history[-1].author.action)
     for name in "", "n/a", "'7'\0", "=sum(1)", "1.0", "-1":
         with pytest.raises(UserError, match="cannot name a class"):
             store.rename(None, name)
@@ -232,21 +186,27 @@ def test_the_server_answers_only_its_own_page(photos, tmp_path, settings):
     row, client = page.models.ids.index("red 00.png"), page.client
     shown = Image.open(io.BytesIO(page.get(f"image/large/{row}").data))
     np.testing.assert_array_equal(shown, Image.open(photos / "red 00.png"))
-    body = {"labels": [[row, "red"]], "how": "chosen"}
+    action = {"id": "a", "kind": "mark", "marks": page.marks(["red 00.png"]), "how": "chosen"}
+    body, static = {"tab": "first", "actions": [action]}, "/secret/static/main.js"
     refused = [
         client.get("/"),
-        client.get("/sécret/state"),
-        client.get("/secret/state", headers={"Host": "other.test"}),
-        client.post("/secret/mark", json=body),
-        client.post("/secret/mark", json=body, headers={"Origin": "http://localhost:1"}),
+        client.get("/sécret/download"),
+        client.get(static, headers={"Host": "other.test"}),
+        client.post("/secret/sync", json=body),
+        client.post("/secret/sync", json=body, headers={"Origin": "http://localhost:1"}),
         page.get("image/large/26"),
         page.get("static/../server.py"),
-        page.post("mark", labels=[[-1, "red"]], how="chosen"),
-        page.post("mark", labels=[[row, "pink"]], how="chosen"),
     ]
-    assert [x.status_code for x in refused] == [403, 403, 400, 403, 403, 409, 404, 409, 409]
+    assert [x.status_code for x in refused] == [403, 403, 400, 403, 403, 409, 404]
+    for fields, cause in [
+        ({"marks": [{"row": -1, "was": None, "label": "red"}]}, "cannot be read"),
+        ({"marks": page.marks(["red 00.png"], "pink")}, "no class 'pink'"),
+        ({"marks": page.marks(["red 00.png"], "RED"), "newClass": "RED"}, "cannot name a class"),
+        ({"marks": None}, "cannot read that action"),
+    ]:
+        assert cause in page.refusal("mark", how="chosen", **fields)
     assert not page.workdir.labels_file.exists()
-    assert client.get("/secret/state", headers={"Host": "[::1]:8765"}).status_code == 200
+    assert client.get(static, headers={"Host": "[::1]:8765"}).status_code == 200
 
 
 def test_a_workdir_has_one_page_and_a_page_needs_files(photos, tmp_path, settings):

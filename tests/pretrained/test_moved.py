@@ -17,7 +17,7 @@ from tests.commands import running
 from tests.format_2.write import write_backbone
 from tests.format_3 import write_more
 from tests.format_3.write_more import BACKBONE, COLOURS
-from tests.pretrained.test_labelling import Page, rows_of
+from tests.pretrained.page import Page, rows_of
 
 MARKS = {
     **{f"{COLOURS[row % 3]} {row:02}.png": Mark(COLOURS[row % 3], "random") for row in range(6)},
@@ -78,9 +78,11 @@ def test_the_page_resumes_with_every_label_skip_and_undo(relocate, project, tmp_
     there = Path(relocate(project, tmp_path / "elsewhere"))
     page = page_of(there)
     assert page.store.marks == MARKS and page.store.classes == COLOURS
-    state = page.get("state").json
+    state = page.sync()
     assert (state["left"], state["skipped"], state["random"]) == (8, 1, 6)
-    assert page.post("undo").json["again"][0]["name"] == "day 2/red 09.png"
+    *earlier, last = page.sync(wantsHistory=True)["history"]
+    assert len(earlier) == len(MARKS) - 1 and last["tiles"][0]["name"] == "day 2/red 09.png"
+    page.act("undo", of=last["id"])
     page.mark(["green 07.png"])
     expected = labels_of(MARKS) | {"green 07.png": "green"}
     del expected["day 2/red 09.png"]
@@ -99,7 +101,7 @@ def test_the_images_and_the_workdir_may_move_apart(project, tmp_path):
 def test_a_copy_trains_on_its_own_labels_and_images(project, tmp_path):
     alone = shutil.copytree(project / "labelled", tmp_path / "alone" / "labelled").parent
     whole = shutil.copytree(project, tmp_path / "whole")
-    page_of(project).post("rename", old="blue", new="green")
+    page_of(project).act("rename", old="blue", new="green")
     assert trained(alone) == labels_of(MARKS)
     shutil.rmtree(project)
     assert trained(whole) == labels_of(MARKS)
@@ -117,8 +119,8 @@ def test_a_renamed_image_keeps_its_label_and_so_does_one_that_comes_back(project
     assert "1 labelled image(s) are not in" in capsys.readouterr().err
     page = page_of(project)
     assert page.store.marks == expected and "blue 02.png" in capsys.readouterr().err
-    assert page.get("state").json["absent"] == 1
-    page.post("rename", old="blue", new="navy")
+    assert page.sync()["absent"] == 1
+    page.act("rename", old="blue", new="navy")
     (tmp_path / "away.png").rename(photos / "blue 02.png")
     assert page_of(project).store.marks["blue 02.png"] == away._replace(label="navy")
 
@@ -172,7 +174,7 @@ def test_an_edited_image_keeps_its_label_but_another_heap_gets_none(project, tmp
     assert page_of(project).store.marks == MARKS
     (other / "red 03.png").unlink()
     page = Page(other, project / "labelled", {})
-    assert page.get("state").json["left"] == 17
+    assert page.sync()["left"] == 17
     assert page.store.marks == {f"../project/photos/{name}": x for name, x in MARKS.items()}
     assert page_of(project).store.marks == MARKS
 
@@ -221,7 +223,7 @@ def test_a_workdir_in_another_project_labels_none_of_its_namesakes(project, tmp_
     other = shutil.copytree(project, tmp_path / "other")
     for file in (other / "photos").rglob("*.png"):
         Image.open(file).transpose(Image.Transpose.FLIP_TOP_BOTTOM).save(file)
-    assert page_of(other).get("state").json["left"] == 18
+    assert page_of(other).sync()["left"] == 18
 
 
 def test_patients_follow_their_table_through_a_renumbering(project):

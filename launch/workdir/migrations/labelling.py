@@ -111,6 +111,10 @@ def upgrade_locked(workdir: Workdir, source: str = "") -> None:
             "group_column": "",
             "classes": state["classes"],
             "skipped": {name: digest_of(name) for name in map(id_of, state["skipped"])},
+            "picked": [],
+            "no_class": {},
+            "first_labels": {},
+            "target": None,
             "in_grids": [*map(id_of, state["in_grids"])],
             "history": [
                 [{id_of(path): mark for path, mark in marks.items()}, classes]
