@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from launch.configs import RunConfig
-from launch.data import arrays, decoding, grouping, in_memory, labels, sources
+from launch.data import arrays, decoding, grouping, in_memory, labels, page_labels, sources
 from launch.data.arrays import GUESSED, Columns, Images, Source
 from launch.data.examples import Dataset, Description, Examples, Pixels
 from launch.data.preparation import prepared_like
@@ -65,6 +65,7 @@ def with_pool(
         return data
     if config.unlabelled and given is None:
         given = sources.read_unlabelled(config.unlabelled, "train", Columns(config.file_column))
+        given = page_labels.without_foreign(given, config.data)
     given = of_source if given is None else given
     where = "The unlabelled images"
     try:
