@@ -16,7 +16,7 @@ from bda_jax.heads import tokens as token_head
 from bda_jax.heads.batches import in_batches, in_tiles
 from bda_jax.heads.evidence import maximise_evidence
 from bda_jax.heads.exact import exact_fit
-from bda_jax.heads.fit import Labelling
+from bda_jax.heads.fit import Fit, Labelling
 from bda_jax.heads.observations import Direct
 from bda_jax.heads.pool import can_guide, self_trained
 from bda_jax.kernels import Kernel, TokenKernel
@@ -26,7 +26,7 @@ from launch.experiments.comparison import markdown
 from launch.features.encoders import encoder_of
 from launch.inference import suggestions
 from launch.inference.pool import Pool
-from launch.label_page.views import RANDOM_EVERY
+from launch.label_page.draws import RANDOM_EVERY
 from launch.runs import run
 
 SEEDS, ROUNDS, SKEW = 3, (2, 3, 4, 5), 20
@@ -45,6 +45,27 @@ class Lookup(Kernel):
 
     def diag(self, x):
         return self.gram.diagonal()[x[:, 0].astype(int)]
+
+
+class SharedKernel:
+    """The kernel's terms between all of some images, from which many fits take their parts."""
+
+    def __init__(self, tokens: np.ndarray, standardised_by: np.ndarray) -> None:
+        kernel = TokenKernel(standardised_by)
+        self.prior_weights = kernel.prior_weights
+        self.terms = in_tiles(token_head._terms, kernel, tokens)
+        self.inputs = np.float32(np.arange(len(tokens))[:, None])
+
+    def fit(self, rows: np.ndarray, labelling: Labelling, pool: np.ndarray) -> Fit:
+        """As `heads.token_gp` fits the labelled `rows` and the rest of the `pool`."""
+        own = np.ix_(rows, rows)
+        weights, noise = maximise_evidence(self.terms[own], self.prior_weights, labelling)
+        gram, observations = self.terms @ weights, Direct(labelling.targets, noise)
+        fit = exact_fit(Lookup(gram), self.inputs[rows], gram[own], observations, labelling)
+        if not can_guide(fit, labelling):
+            return fit
+        rest = self.inputs[np.setdiff1d(pool, rows)]
+        return self_trained(fit, gram[own], observations, labelling, rest)
 
 
 def at_random(features, known, count, random):
@@ -105,8 +126,7 @@ class Set:
         encoder = encoder_of(record.choice.config, record.task)
         self.tokens = encoder.inputs(images)[np.arange(len(images))].pooled
         self.summaries = pretrained._summary(self.tokens)
-        self.kernel = TokenKernel(self.tokens[self.pool])
-        self.terms = in_tiles(token_head._terms, self.kernel, self.tokens)
+        self.kernel = SharedKernel(self.tokens, self.tokens[self.pool])
 
     def predictions(self, rows: np.ndarray, pool: np.ndarray, is_linear: bool) -> np.ndarray:
         present, labels = np.unique(self.labels[rows], return_inverse=True)
@@ -115,16 +135,8 @@ class Set:
         if is_linear:
             fit, inputs = heads.linear_probe(self.summaries[rows], labels), self.summaries
         else:
-            labelling, own = Labelling.of(rows, labels, None, None), np.ix_(rows, rows)
-            weights, noise = maximise_evidence(
-                self.terms[own], self.kernel.prior_weights, labelling
-            )
-            gram, inputs = self.terms @ weights, np.float32(np.arange(len(self.labels))[:, None])
-            rest = inputs[np.setdiff1d(pool, rows)]
-            observations = Direct(labelling.targets, noise)
-            fit = exact_fit(Lookup(gram), inputs[rows], gram[own], observations, labelling)
-            if can_guide(fit, labelling):
-                fit = self_trained(fit, gram[own], observations, labelling, rest)
+            fit = self.kernel.fit(rows, Labelling.of(rows, labels, None, None), pool)
+            inputs = self.kernel.inputs
         return present[in_batches(_log_probs, fit, inputs, self.test).argmax(axis=1)]
 
     def drawn_pool(self, is_skewed: bool, seed: int) -> np.ndarray:
