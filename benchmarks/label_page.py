@@ -40,10 +40,13 @@ def main() -> None:
                 time.sleep(PAUSE_SECONDS)
             while "Fitting" in tab.at("#fitting").text_content() and len(times) < MOST_KEYS:
                 name = tab.at("#stage .file").text_content().partition("/")[0]
-                times.append(tab.page.evaluate(_PRESS, str((classes.index(name) + 1) % 10)))
+                idle, _ = tab.page.evaluate(_PRESS, "F9")
+                key = str((classes.index(name) + 1) % 10)
+                times.append([*tab.page.evaluate(_PRESS, key), idle])
                 time.sleep(PAUSE_SECONDS)
     print(f"{len(times)} keys during the full fit, at a load of {os.getloadavg()[0]:.1f}, in ms:")
-    for title, own in zip(("shown", "saved"), np.transpose(times), strict=True):
+    titles = "shown", "saved", "a frame after a key that does nothing"
+    for title, own in zip(titles, np.transpose(times), strict=True):
         median, most = np.percentile(own, [50, 90])
         print(f"  {title}: median {median:.0f}, 9 in 10 within {most:.0f}, slowest {own.max():.0f}")
 

@@ -48,7 +48,7 @@ _HEADINGS = [
     "Stopped too early",
     "New images: said / random labels / true",
 ]
-_SITTINGS, _LABELS = 40, (80, 320)
+_LABELS = 80, 320
 _NEW, _AIM = 0.2, 0.05
 _ROUND = 12
 """Labels between two updates of the suggestions."""
@@ -99,26 +99,34 @@ def predicted(fit: Fit) -> np.ndarray:
     return fit.link(*moments(cross.T @ posterior.alpha, variance))
 
 
-def sitting(sample: Sample, seed: int) -> dict[str, float]:
-    """Return what the page says at the end of a sitting, and the truth."""
-    random = np.random.RandomState(seed)
-    is_new = (random.random(len(sample.groups)) < _NEW)[sample.groups]
-    folder = random.permutation(np.flatnonzero(~is_new))
+def fitted(sample: Sample, folder: np.ndarray, is_labelled: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Return which of the sample's guesses are wrong, and the confidence in those of the folder."""
     features, groups = suggestions.standardised(sample.class_tokens[folder]), sample.groups[folder]
-    is_labelled, is_random = labelled(sample, folder, random.randint(*_LABELS))
     rows, known = folder[is_labelled], np.full(len(folder), -1)
     classes, known[is_labelled] = np.unique(sample.labels[rows], return_inverse=True)
     labelling = Labelling.of(rows, known[is_labelled], groups[is_labelled], None)
     log_probs = predicted(fit := sample.kernel.fit(rows, labelling, folder))
     log_probs[rows] = fit.held_out().log_probs
     guesses = log_probs.argmax(axis=1)
-    is_wrong = classes[guesses] != sample.labels
-    new_error, guesses, is_wrong = is_wrong[is_new].mean(), guesses[folder], is_wrong[folder]
-
     quick = suggestions.guessed(features, known, len(classes), held_out_by=groups)
-    confidence, is_open = np.exp(quick[np.arange(len(folder)), guesses]), ~is_labelled
-    evidence = Evidence(confidence, is_open, is_labelled, is_random, is_wrong, is_wrong, groups)
-    said = outlook(evidence, target := int(_AIM * len(folder)))
+    return classes[guesses] != sample.labels, np.exp(quick[np.arange(len(folder)), guesses[folder]])
+
+
+def sitting(sample: Sample, seed: int, until_stop: bool) -> dict[str, float]:
+    """Return what the page says at the end of a sitting, and the truth."""
+    random = np.random.RandomState(seed)
+    is_new = (random.random(len(sample.groups)) < _NEW)[sample.groups]
+    folder = random.permutation(np.flatnonzero(~is_new))
+    is_asked, is_random = labelled(sample, folder, random.randint(*_LABELS))
+    is_open, groups, target = ~is_asked, sample.groups[folder], int(_AIM * len(folder))
+    while True:
+        is_wrong, confidence = fitted(sample, folder, ~is_open)
+        new_error, is_wrong = is_wrong[is_new].mean(), is_wrong[folder]
+        evidence = Evidence(confidence, is_open, is_asked, is_random, is_wrong, is_wrong, groups)
+        said = outlook(evidence, target)
+        if not (until_stop and said.num_needed):
+            break
+        is_open[said.to_check] = False
     wrong = is_wrong[is_open].sum()
     alone = diagnostics.fraction(is_wrong[is_random], groups[is_random])
     return {
@@ -152,10 +160,11 @@ def row_of(title: str, sittings: list[dict[str, float]]) -> list[str]:
     ]
 
 
-def report(samples: Iterable[tuple[str, Sample]]) -> None:
+def report(samples: Iterable[tuple[str, Sample]], count: int, until_stop: bool) -> None:
     rows, everything = [_HEADINGS], []
     for name, sample in samples:
-        everything += (sittings := [sitting(sample, seed) for seed in range(_SITTINGS)])
+        sittings = [sitting(sample, seed, until_stop) for seed in range(count)]
+        everything += sittings
         rows.append(row_of(SETS[name][0], sittings))
     print(markdown([*rows, row_of("All", everything)]))
 
@@ -164,10 +173,13 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.stopping", description=__doc__)
     for name in SETS:
         parser.add_argument(f"--{name}", default=name, help="its source, as config.data takes it")
+    parser.add_argument("--sittings", type=int, default=40, help="for each set")
+    parser.add_argument("--until_stop", action="store_true", help="then check what the page asks")
     options = parser.parse_args()
     devices.set_up()
     console.mute()
-    report((name, sample_of(name, getattr(options, name))) for name in SETS)
+    samples = ((name, sample_of(name, getattr(options, name))) for name in SETS)
+    report(samples, options.sittings, options.until_stop)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The random draws, which are the pool's rows in turn. The estimates rest on their labels."""
+"""The random draws, which are the pool's rows in turn. They are shown without a guess."""
 
 import itertools
 from collections.abc import Iterator

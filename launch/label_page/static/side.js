@@ -38,7 +38,7 @@ function drawProgress() {
     `${number(labelled)} of ${number(total)} labelled (${number(random)} at random)`,
     foreign && `${number(foreign)} of no class`,
     skipped && `${number(skipped)} skipped`,
-    `${number(left)} left`,
+    `${number(left)}\u00a0left`,
   ];
   const gone = absent ? ` ${counted(absent, "more label")} kept for images that are no longer in the folder.` : "";
   $("counts").textContent = `${parts.filter(Boolean).join(", ")}.${gone}`;
@@ -68,7 +68,7 @@ function advice({ step, count, remaining, needed, name }) {
   if (step === "wait") return ["Go on labelling. An estimate follows when the model has been fitted."];
   if (step === "draw") return [`An estimate takes ${counted(count, "more random label")}.`, "Spot check", "check"];
   const trade = `Check these ${number(count)} more, and about ${counted(Math.round(remaining), "wrong label remains", "wrong labels remain")}.`;
-  const rest = needed > count ? ` Your aim takes ${number(needed)}, or fewer as the model learns.` : " That meets your aim.";
+  const rest = needed > count ? ` To be sure of your aim takes ${number(needed)} checks, or fewer as the model learns.` : " That makes sure of your aim.";
   return [trade + rest, `Check these ${number(count)}`, "review"];
 }
 

@@ -35,9 +35,14 @@ const isFirstImage = () => view().isSingle && !classes().length;
 function drawHeading() {
   const { view: name, ofClass, tiles, cursor } = state.screen;
   const first = cursor - (cursor % SCREENFUL) + 1;
-  const range = hasPages() ? ` Images ${first} to ${first + onScreen().length - 1} of ${tiles.length}.` : "";
+  const range = hasPages() && `${first}–${first + onScreen().length - 1} of ${tiles.length}`;
+  draw("pages", range, () => (range ? [
+    range,
+    button("", "PgUp", () => move(-SCREENFUL), { ariaLabel: "Earlier images" }),
+    button("", "PgDn", () => move(SCREENFUL), { ariaLabel: "Further images" }),
+  ] : []));
   const start = "Start by naming this image's class: press / and type. Each class then gets a key.";
-  $("about").textContent = isFirstImage() ? start : view().about + range;
+  $("about").textContent = isFirstImage() ? start : view().about;
   $("which").hidden = $("turn").hidden = !view().isByClass;
   draw("which", [name, ofClass, classes()], () => choices(name).map((x) => new Option(nameOf(x), x, false, x === ofClass)));
 }
@@ -55,10 +60,12 @@ function caption(tile) {
   // A draw may ask again for a guess that was confirmed in a grid.
   const given = tile.isRandom && tile.label === labelOf(tile) ? null : labelOf(tile);
   const guess = guessOf(tile);
-  if (view().main === "keep") return [["label", given, `you: ${nameOf(given)}`], ["guess", guess, `model: ${guess}`]];
+  if (view().main === "keep") return [["label", given, `you: ${nameOf(given)}`], ["guess", guess, `model: ${guess ?? "no guess"}`]];
   if (given !== null) return [["label", given, `✓ ${nameOf(given)}`]];
   if (state.screen.leftOut.includes(tile.row)) return [["none", null, "left out"]];
-  if (guess) return [["guess", guess, `${guess}?`, percent(tile.confidence)]];
+  // Images to check are those whose confidence the quick model does not bear out.
+  const sure = state.screen.view !== "review" && percent(Math.min(tile.confidence, 0.99));
+  if (guess) return [["guess", guess, `${guess}?`, sure]];
   return [["none", null, tile.isRandom ? "A random image, so no guess is shown" : "No guess yet"]];
 }
 
@@ -99,8 +106,6 @@ function drawButtons() {
     ["Undo", "u", undo],
     hasImage && ["Zoom", "z", zoom],
     canAskWhy() && ["Why", "w", why],
-    hasPages() && ["", "PgUp", () => move(-SCREENFUL), { ariaLabel: "Earlier images" }],
-    hasPages() && ["", "PgDn", () => move(SCREENFUL), { ariaLabel: "Further images" }],
   ].filter(Boolean);
   draw("actions", buttons, () => buttons.map((each) => button(...each)));
 }

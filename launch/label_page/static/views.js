@@ -6,7 +6,7 @@ export const SCREENFUL = 18;
 export const VIEWS = {
   next: {
     title: "Label",
-    about: "The model picks the images that it finds hardest, so its guesses are wrong here far more often than elsewhere. Every fourth is random.",
+    about: "The model picks hard images, so it is wrong here more often than on the rest. Every fourth image is a random one.",
     empty: "Nothing is left to label.",
     isSingle: true,
   },
@@ -17,7 +17,7 @@ export const VIEWS = {
   },
   check: {
     title: "Spot check",
-    about: "Random images, with no guess to sway you. The estimates of when to stop rest on their labels.",
+    about: "Random images, with no guess to sway you. Their labels keep the estimates of when to stop fair.",
     empty: "Every image has been drawn.",
     isSingle: true,
   },
