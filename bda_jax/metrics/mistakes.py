@@ -20,7 +20,7 @@ _TAILS = 0.025, 0.975
 
 
 def _design(confidence: Float[np.ndarray, " N"]) -> Float[np.ndarray, "N 2"]:
-    doubt = np.clip(1 - np.float64(confidence), _LEAST_DOUBT, 1 - _LEAST_DOUBT)
+    doubt = np.clip(1 - confidence.astype(float), _LEAST_DOUBT, 1 - _LEAST_DOUBT)
     return np.stack([np.ones(len(doubt)), scipy.special.logit(doubt) - _PIVOT], axis=1)
 
 
@@ -80,7 +80,8 @@ def count_mistakes(
         return Estimate(0.0, 0.0, 0.0)
     risks = curve(confidence)
     deviations = np.sqrt(curve.weights @ (risks * (1 - risks))) / count
-    value, low, high = _fraction(curve, risks, np.sum(np.bincount(groups, deviations) ** 2))
+    of_outcomes = float(np.sum(np.bincount(groups, deviations) ** 2))
+    value, low, high = _fraction(curve, risks, of_outcomes)
     return Estimate(value * count, float(np.floor(low * count)), float(np.ceil(high * count)))
 
 
