@@ -142,10 +142,11 @@ class Models:
                 )
                 log_probs = suggestions.guessed(features, labels, len(classes), scores)
                 is_done = np.array([file in marks for file in self.files[:count]])
-                is_done |= np.isin(np.arange(count), [self.showing, *pool.faults])
-                self.suggested = suggestions.chosen(
-                    log_probs, features, groups[:count], is_done, _SUGGESTED
-                )
+                showing = np.flatnonzero(np.arange(count) == self.showing)
+                is_done |= np.isin(np.arange(count), [*showing, *pool.faults])
+                rows = suggestions.chosen(log_probs, features, groups[:count], is_done, _SUGGESTED)
+                # The labeller may leave that image for another view, which must still offer it.
+                self.suggested = np.append(rows, showing)
                 guesses = guesses if log_probs is None else Guesses(marks, classes, log_probs)
             self.quick = guesses
 

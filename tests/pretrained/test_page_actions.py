@@ -1,5 +1,7 @@
 """What the labelling page's server does with actions, and what it says of when to stop."""
 
+import time
+
 import pytest
 
 from launch.label_page.store import NO_CLASS
@@ -88,3 +90,10 @@ def test_a_draw_of_no_class_counts_as_a_wrong_guess(page):
     before = page.sync()["outlook"]["wrong"]["value"]
     state = page.mark(page.models.ids[24:30], "random", NO_CLASS)
     assert state["outlook"]["wrong"]["value"] > 2 * before and len(page.labels()) == 24
+
+
+def test_the_grid_offers_the_image_that_was_last_shown_alone(page):
+    action = {"id": "a", "kind": "mark", "marks": page.marks(page.models.ids[:-2]), "how": "chosen"}
+    while page.sync(actions=[action], showing=89)["isGuessing"]:
+        time.sleep(0.02)
+    assert [tile["row"] for tile in page.view("grid")] == [88, 89]
