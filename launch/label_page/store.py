@@ -245,8 +245,9 @@ class Store:
         self._save(marks, classes, self.history)
 
     def set_target(self, target: int) -> None:
-        self.target = target
+        self.target, marks = target, self.marks
         self._save({}, self.classes, self.history)
+        self.marks = marks  # The same object, by which a fit is known to be current.
 
     def count_as_random(self, names: list[str]) -> None:
         """The random draws have reached these labelled images, which no undo takes back."""

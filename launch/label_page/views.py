@@ -128,7 +128,7 @@ def state(models: Models, now: Snapshot) -> Json:
         "isGuessing": now.quick.marks is not now.marks,
         "canFit": models.can_fit,
         "isFitting": models.is_fitting,
-        "hasFit": now.verdict is not None,
+        "hasFit": now.verdict is not None and now.full is not None,
         "isCurrent": now.is_current,
         "outlook": now.outlook and now.outlook.figures(),
         "earlier": models.earlier,
@@ -142,7 +142,7 @@ def history(models: Models, now: Snapshot, tab: str) -> list[Json]:
     """The changes that a tab may undo, the earliest first: its own, and earlier sittings'."""
     row_of = {file: row for row, file in enumerate(now.files) if row not in now.faults}
     marks: dict[str, Mark | None] = dict(now.marks)
-    classes, found = now.classes, []
+    classes, found, authors = now.classes, [], {tab, ""}
     for change in reversed(models.store.history):
         former_classes = None if change.classes == classes else change.classes
         is_renaming = former_classes is not None and any(change.marks.values())
@@ -153,8 +153,10 @@ def history(models: Models, now: Snapshot, tab: str) -> list[Json]:
             tile |= {"was": was and was.label, "given": given and given.label}
             if given and given.how == "random":
                 tile |= {"isRandom": True, "guess": None}
-        if change.author.tab in (tab, ""):
+        if change.author.tab in authors:
             found.append({"id": change.author.action, "tiles": own, "classes": former_classes})
+        else:  # An undo must not reach past another tab's work, into an earlier sitting's.
+            authors = {tab}
         marks |= change.marks
         classes = classes if change.classes is None else change.classes
     return found[::-1]

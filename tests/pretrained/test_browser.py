@@ -329,6 +329,25 @@ def test_the_view_is_in_the_address_and_only_views_with_images_are_offered(sitti
     assert tab.names() == names
 
 
+def test_back_leaves_the_printed_address(sitting):
+    sitting.tabs.append(tab := Tab(sitting.context, sitting.network.address))
+    assert tab.page.url.endswith("#view=next")
+    tab.page.go_back()
+    assert tab.page.url == "about:blank"
+
+
+def test_an_image_that_failed_to_load_takes_no_label_and_is_fetched_again(sitting):
+    sitting.context.route("**/image/**", lambda route: route.abort())
+    tab = sitting.tab()
+    name = tab.label("1")
+    tab.has("body", "The image had not appeared")
+    sitting.context.unroute("**/image/**")
+    expect(tab.at("#stage img")).not_to_have_js_property("naturalWidth", 0)
+    assert tab.label("2") == name
+    tab.saved()
+    assert sitting.server.labels() == {name: "green"}
+
+
 def test_a_recent_decision_is_mended_and_the_page_goes_on_where_it_was(sitting):
     tab = sitting.tab()
     first, second = tab.label("1"), tab.label("1")

@@ -97,3 +97,16 @@ def test_the_grid_offers_the_image_that_was_last_shown_alone(page):
     while page.sync(actions=[action], showing=89)["isGuessing"]:
         time.sleep(0.02)
     assert [tile["row"] for tile in page.view("grid")] == [88, 89]
+
+
+def test_a_new_aim_leaves_the_fit_current(page):
+    page.mark(page.models.ids[:24], "random")
+    page.fit()
+    assert page.act("target", target=3)["isCurrent"]
+
+
+def test_a_new_tab_undoes_no_earlier_sitting_past_another_tabs_work(page):
+    page.mark([RED], tab="", id="yesterday's")
+    assert [x["id"] for x in page.sync(wantsHistory=True)["history"]] == ["yesterday's"]
+    page.mark([GREEN], tab="closed")
+    assert page.sync(wantsHistory=True)["history"] == []

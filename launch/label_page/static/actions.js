@@ -4,7 +4,7 @@
 import { counted } from "./dom.js";
 import { hasAppeared, hasBeenSeen } from "./pictures.js";
 import { advance, nextScreenful, showNext, stopMending, update } from "./screens.js";
-import { NO_CLASS, blankScreen, changed, classes, confirmable, current, guessOf, labelOf, nameOf, state, view } from "./state.js";
+import { NO_CLASS, SKIPPED, blankScreen, changed, classes, confirmable, current, guessOf, labelOf, nameOf, state, view } from "./state.js";
 
 const MOST_UNDONE = 100;
 
@@ -50,7 +50,7 @@ const whenConnected = (action) => (...given) => {
 export const label = whenConnected((name, isNew = false) => {
   const tile = current();
   if (tile?.row === undefined) return say("No image is on the screen, so nothing was labelled.");
-  if (!hasAppeared()) return say("The image had not appeared, so it was not labelled.");
+  if (!hasAppeared() && name !== SKIPPED) return say("The image had not appeared, so it was not labelled.");
   let how = view().main === "keep" ? "review" : "picked";
   if (view().isSingle) how = tile.isRandom ? "random" : "chosen";
   mark([tile], () => name, how, isNew ? name : undefined);
@@ -75,7 +75,7 @@ export function mainAction() {
   if (main === "back") return ["Done", stopMending];
   if (main === "keep") return [`Keep ${nameOf(labelOf(tile))}`, () => label(labelOf(tile))];
   if (main === "noClass") return ["None of these", () => label(NO_CLASS)];
-  if (isSingle) return guessOf(tile) && [`Yes, ${tile.guess}`, () => label(tile.guess)];
+  if (isSingle) return guessOf(tile) && labelOf(tile) === null ? [`Yes, ${tile.guess}`, () => label(tile.guess)] : null;
   const count = confirmable().length;
   return count ? [`Confirm ${counted(count, "guess", "guesses")}`, confirm] : ["Next screenful", turnPage];
 }

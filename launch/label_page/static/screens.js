@@ -49,10 +49,14 @@ export function advance() {
   }
 }
 
-export function open(name, ofClass = state.screen.ofClass) {
+function enter(name, ofClass) {
   const labels = choices(name);
   state.screen = blankScreen(name, labels.includes(ofClass) ? ofClass : (labels[0] ?? null));
   if (view().isSingle) showNext();
+}
+
+export function open(name, ofClass = state.screen.ofClass) {
+  enter(name, ofClass);
   changed();
 }
 
@@ -114,6 +118,7 @@ export function address() {
 
 export function openAddress() {
   const given = new URLSearchParams(location.hash.slice(1));
-  open(Object.hasOwn(VIEWS, given.get("view")) ? given.get("view") : "next", given.get("class"));
+  enter(Object.hasOwn(VIEWS, given.get("view")) ? given.get("view") : "next", given.get("class"));
   history.replaceState(null, "", address());
+  changed();
 }

@@ -64,7 +64,7 @@ function advice({ step, count, remaining, needed, name }) {
   if (step === "finished") return ["Every image has your own decision."];
   if (step === "stop") return ["You can stop: even the interval's upper end is within your aim."];
   if (step === "classes") return ["Label images of two classes, and the model begins to guess."];
-  if (step === "class") return [`Label an image of “${name}”, and an estimate follows.`];
+  if (step === "class") return [`Label an image of “${name}”, or merge it into another class with r, and an estimate follows.`];
   if (step === "wait") return ["Go on labelling. An estimate follows when the model has been fitted."];
   if (step === "draw") return [`An estimate takes ${counted(count, "more random label")}.`, "Spot check", "check"];
   const trade = `Check these ${number(count)} more, and about ${counted(Math.round(remaining), "wrong label remains", "wrong labels remain")}.`;

@@ -51,6 +51,8 @@ function drawHeading() {
 function absence() {
   if (state.isCutOff) return "This is not known while the server does not answer.";
   if (state.screen.tiles === null) return "Loading…";
+  const lacksEstimate = state.screen.view === "review" && state.server.hasFit && !state.server.outlook;
+  if (lacksEstimate) return "This is not known until there is an estimate.";
   if (!view().needsFit || state.server.hasFit) return view().empty;
   return state.server.canFit ? "This is not known until the model has been fitted." : "This is not known until two classes have labels.";
 }

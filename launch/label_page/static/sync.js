@@ -26,7 +26,7 @@ export async function ask(path, body) {
 function earlierAction({ id, tiles, classes: formerClasses }) {
   for (const tile of tiles) state.labels.set(tile.row, tile.label);
   const entry = { id, tiles, classes: formerClasses, replaced: tiles.map((tile) => [tile.row, tile.was]) };
-  if (!tiles.length) return { ...entry, summary: "an earlier change", screen: null };
+  if (!tiles.length) return { ...entry, summary: "an earlier change of the classes", screen: null };
   const screen = { ...blankScreen(tiles.length > 1 ? "grid" : "next"), tiles };
   return { ...entry, summary: summaryOf(tiles, tiles[0].given), screen };
 }
