@@ -241,6 +241,10 @@ def _cropped_and_flipped(images: Tensor, padding: int = 3) -> Tensor:
     return images.permute(0, 2, 3, 1)[each, rows[:, :, None], columns[:, None]].permute(0, 3, 1, 2)
 
 
+def _distances(images: Tensor, others: Tensor) -> Tensor:
+    return ((images - others).square().mean((1, 2, 3)) + 1e-6).sqrt()
+
+
 def fast_gmcem(data: str, compiled: bool, bfloat16: bool) -> Work:
     """`cifar100_gmcem` once its samples count. It is spared our masks on the batch statistics."""
     (images, labels), count = _batch(data, 200), 50
@@ -275,7 +279,10 @@ def fast_gmcem(data: str, compiled: bool, bfloat16: bool) -> Work:
             for network in networks[::2]:
                 network.requires_grad_(False)
             loss = functional.cross_entropy(classifier(samples), sample_labels)
-            loss = loss + 6 * functional.softplus(-authenticator(samples, sample_labels)).mean()
+            loss = loss + 3 * functional.softplus(-authenticator(samples, sample_labels)).mean()
+            with torch.no_grad():
+                others, wanted = generator(sample_labels), 0.6 * _distances(samples, images[::4])
+            loss = loss + 5 * (1 - _distances(samples, others) / wanted).relu().mean()
         _descend(of_generator, loss)
         for network in networks[::2]:
             network.requires_grad_(True)

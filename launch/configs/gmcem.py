@@ -50,6 +50,7 @@ class GmcemSettings(generators.GeneratorSettings):
         "paper", "The authenticator: projection is the paper's with the label; outline suits warps."
     )
     authenticity_weight: float = setting(1.0, "Its weight in the generator's loss.", 0)
+    diversity_weight: float = setting(0.0, "That of a penalty on a class's samples being alike.", 0)
     authenticator_optimizer: Literal["sgd", "adam"] = setting("sgd", "Its optimiser.")
     authenticator_rate: float = setting(0.01, "Its rate, at its peak.", 0)
     synthetic_weight: float = setting(0.5, "The samples' weight in the classifier's loss.", 0, 1)
@@ -203,6 +204,8 @@ def _without_generator(config: "GmcemBaseConfig", task: Task) -> Algorithm:
 
 def _gmcem(config: "GmcemBaseConfig", task: Task) -> Algorithm:
     used, generator = config.used_values(task), config.make_generator(task)
+    if config.diversity_weight and config.generator != "warp":
+        generator = algorithms.with_mode_seeking(generator, config.diversity_weight)
     if config.frozen_generator:
         generator = generator._replace(is_frozen=True)
     shifts = None

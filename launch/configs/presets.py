@@ -162,7 +162,8 @@ _CROPS: Settings = dict(flip="auto", max_shift=0.08, flip_averaging=True)
 _FAST_GENERATOR: Settings = dict(generator="fast", generator_rate=2e-3, uniform_labels=False)
 _FAST_GMCEM = _ADAM_AUTHENTICATOR | dict(
     authenticator="small",
-    authenticity_weight=6.0,
+    authenticity_weight=3.0,
+    diversity_weight=5.0,
     images_per_sample=4,
     synthetic_weight=0.1,
     real_statistics=True,

@@ -108,6 +108,19 @@ def test_a_buffer_is_filled_when_it_is_first_needed_and_then_now_and_then():
     np.testing.assert_array_equal(label_probs.argmax(axis=1), labels)
 
 
+@pytest.mark.parametrize(("spread", "penalty"), [(0.0, 2.0), (0.1, 1.53), (3.0, 0.0)])
+def test_mode_seeking_penalises_samples_that_are_alike(spread, penalty):
+    def apply(spread, state, keys, labels, real):
+        noise = jax.vmap(lambda key: jax.random.normal(key, (30, 30, 1)))(keys)
+        return spread * noise, jax.nn.one_hot(labels, tiny.CLASSES), jnp.zeros(()), state
+
+    generator = algorithms.with_mode_seeking(Generator(None, apply), 2.0)
+    real = tiny.batch(8, (30, 30, 1))
+    inputs = {}, jax.random.split(KEY, 8), real.labels, real._replace(images=0 * real.images + 1)
+    # At 0.1, that is 2 (1 - 0.1 sqrt(2) / (0.6 sqrt(1.01))).
+    assert generator.apply(spread, *inputs)[2].mean() == pytest.approx(penalty, abs=0.02)
+
+
 def test_what_cannot_work_is_refused():
     options = {"num_classes": tiny.CLASSES, "per_class": 4, "refill_every": 3}
     with pytest.raises(ValueError, match="has its own loss, or is frozen"):
