@@ -166,9 +166,8 @@ def _start_averaged(
     initial: tuple[Params, ModelState], optimizer: optax.GradientTransformation
 ) -> Learner:
     learner = learning.start(initial, optimizer)
-    return weight_averaging.start_average(learner._replace(state=None))._replace(
-        state=learner.state
-    )
+    average = weight_averaging.start_average(learner._replace(state=None))
+    return average._replace(state=learner.state)  # Only the weights are averaged.
 
 
 def _averaged_own_loss(

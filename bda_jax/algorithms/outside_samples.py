@@ -23,6 +23,7 @@ from bda_jax.interfaces import (
 )
 
 _EM_ITERATIONS = 20
+_FEWEST_LABELS = 16
 _MOMENTUM = 0.9
 _TEMPERATURE = 0.5
 _LEAST_RATE = 1e-3
@@ -57,10 +58,14 @@ def random_label_rate(
         # One round trip between the devices, in place of one for each iteration.
         given, mask = jax.lax.all_gather((given, mask), axis_name, tiled=True)
 
+    # Too few labels would say 0 or 1, so `start` stands in for those that are lacking.
+    num_lacking = jnp.maximum(_FEWEST_LABELS - mask.sum(), 0)
+
     def improved(_: Any, rate: Scalar) -> Scalar:
         by_chance = rate / log_probs.shape[1]
         is_random = by_chance / (by_chance + (1 - rate) * given)
-        return jnp.clip(batch_mean(is_random, mask, None), _LEAST_RATE, 1 - _LEAST_RATE)
+        num_random = jnp.sum(jnp.where(mask, is_random, 0)) + num_lacking * start
+        return jnp.clip(num_random / (mask.sum() + num_lacking), _LEAST_RATE, 1 - _LEAST_RATE)
 
     first = jnp.zeros_like(given, shape=()) + start
     return device_mean(jax.lax.fori_loop(0, iterations, improved, first), axis_name)

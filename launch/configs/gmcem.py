@@ -204,7 +204,7 @@ def _without_generator(config: "GmcemBaseConfig", task: Task) -> Algorithm:
 
 def _gmcem(config: "GmcemBaseConfig", task: Task) -> Algorithm:
     used, generator = config.used_values(task), config.make_generator(task)
-    if config.diversity_weight and config.generator != "warp":
+    if config.diversity_weight and not generator.needs_images:
         generator = algorithms.with_mode_seeking(generator, config.diversity_weight)
     if config.frozen_generator:
         generator = generator._replace(is_frozen=True)

@@ -30,6 +30,13 @@ def test_em_finds_no_random_labels_among_two_classes_that_overlap():
     assert random_label_rate(log_probs, labels, jnp.ones(COUNT, bool)) < 0.1
 
 
+@pytest.mark.parametrize("count", [0, 1])
+def test_a_batch_with_hardly_a_sample_hardly_moves_the_rate(count):
+    log_probs, labels = jnp.log(jnp.array([[0.99, 0.01]] * 4)), jnp.zeros(4, int)
+    rate = random_label_rate(log_probs, labels, jnp.arange(4) < count, start=0.9)
+    assert rate == pytest.approx(0.9, abs=0.01)
+
+
 def test_the_posterior_is_bayes_rule():
     posterior = label_posterior(jnp.log(jnp.array([[0.1, 0.9]])), jnp.array([0]), jnp.array(0.4))
     np.testing.assert_allclose(posterior[0], np.array([0.1 * 0.8, 0.9 * 0.2]) / 0.26, rtol=1e-5)
