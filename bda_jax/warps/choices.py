@@ -12,7 +12,6 @@ from bda_jax.interfaces import Scalar
 from bda_jax.warps.distribution import AMOUNTS, DEFORMATIONS, OPERATIONS, SHIFTS, TONES, Warps
 
 _FIELD_KNOTS, _MASK_KNOTS = 5, 4
-_KIND_OF_AMOUNT = np.repeat(range(3), [len(SHIFTS), len(DEFORMATIONS), len(TONES)])
 _TURN, _OFFERS, _MASK = range(3)
 """A sample's random streams, beside that of its amounts."""
 
@@ -94,10 +93,11 @@ def choose(params: Warps, shares: Shares, key: PRNGKeyArray, label: Integer[Arra
     noise, field, cast, gates = jnp.split(normal, np.cumsum(sizes))
     flips, deforms, retones = ndtr(gates)
     is_deformed, is_retoned = deforms < shares.deformed, retones < shares.retoned
+    is_used = [True] * len(SHIFTS) + [is_deformed] * len(DEFORMATIONS) + [is_retoned] * len(TONES)
     turning, angle = jax.random.uniform(jax.random.fold_in(key, _TURN), (2,))
     return Choice(
         noise=noise,
-        is_used=jnp.array([True, is_deformed, is_retoned])[_KIND_OF_AMOUNT],
+        is_used=jnp.array(is_used),
         is_retoned=is_retoned,
         is_flipped=flips < params.flip_probs[label],
         field=field.reshape(2, _FIELD_KNOTS, _FIELD_KNOTS),

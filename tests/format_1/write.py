@@ -25,7 +25,7 @@ SAVED = Path(__file__).with_name("saved")
 _SETTINGS = {"data": "./stripes.npz", "steps": 20, "batch_size": 10}
 _SMALL_GP = {"num_inducing": (4,), "patch_size": (3,)}
 _DEEP_GP = _SMALL_GP | {"depth": 2, "hidden_maps": (2,)}
-_FIRST_WARPS = {"learn_turns": False, "held_out_fraction": 0.0}
+_FIRST_WARPS = {"recombine": False, "learn_turns": False, "held_out_fraction": 0.0}
 # By each one's name in the first release, today's config with its networks and optimisers.
 _SHIPPED_NETWORKS = {
     "small_gmcem": configs.named("small_gmcem", classifier="small"),

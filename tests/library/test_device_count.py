@@ -49,7 +49,8 @@ def padded(batch, count):
         jnp.zeros(extra, bool),
         jnp.zeros(extra, int),
     )
-    filler = with_companions(filler)
+    if batch.partners is not None:
+        filler = with_companions(filler)
     return jax.tree.map(lambda *parts: jnp.concatenate(parts), batch, filler)
 
 
