@@ -43,7 +43,7 @@ class Partners(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Real images. `ids` are their rows in the data set.
+    """A batch of real images in [-1, 1], with their labels. `ids` are their rows in the data set.
 
     A label is a class in 0..K-1, or -1 for an unlabelled image. `mask` is false for padding, which
     must still have finite pixels and such a label.
@@ -91,7 +91,7 @@ Classify: TypeAlias = Callable[
 
 
 class Classifier(NamedTuple):
-    """Images to sampled logits, plus a penalty.
+    """A model that gives draws of each image's logits, and a penalty on its parameters.
 
     Attributes:
         init: `(key, images) -> params, state`. The images are training data, from which a
@@ -126,7 +126,7 @@ Generate: TypeAlias = Callable[
 
 
 class Generator(NamedTuple):
-    """Labels, and optionally real images, to synthetic images.
+    """A model that makes synthetic images from labels, and optionally from real images.
 
     Attributes:
         init: `(key, real_batch) -> params, state`.
@@ -161,7 +161,7 @@ class Generator(NamedTuple):
 
 
 class Authenticator(NamedTuple):
-    """Images to the log odds that they are real. It runs in training only.
+    """A model that gives the log odds that each image is real. It runs only in training.
 
     Attributes:
         init: `(key, images, labels) -> params, state`.
@@ -175,7 +175,7 @@ class Authenticator(NamedTuple):
 
 
 class Learner(NamedTuple):
-    """One model in training."""
+    """One model's parameters, state and optimiser state during training."""
 
     params: Params
     state: ModelState
@@ -183,7 +183,7 @@ class Learner(NamedTuple):
 
 
 class TrainState(NamedTuple):
-    """All that training changes. It carries no device axis."""
+    """Everything that training changes: the step and each model's `Learner`, with no device axis."""
 
     step: Step
     classifier: Learner

@@ -13,7 +13,7 @@ _FILTER_AXES = optax.contrib.MuonDimensionNumbers(reduction_axis=(0, 1, 2), outp
 
 
 def keep_filter_norms() -> optax.GradientTransformation:
-    """Add to each update what rescales its filter bank W to |W|^2 = its number of filters.
+    """Return a transformation that keeps each filter bank W at |W|^2 = its number of filters.
 
     Batch normalisation undoes a bank's scale, so the norm only sets how far a step turns it. A
     fixed norm leaves that to the learning rate, and takes the place of weight decay. Chain it last.
@@ -33,7 +33,7 @@ def muon(
     *,
     momentum: float = 0.6,
 ) -> optax.GradientTransformation:
-    """Muon (Jordan et al., 2024) for convolutions' filters, at a fixed norm, and Adam for the rest.
+    """Return an optimiser that uses Muon (Jordan et al., 2024) for filters, and Adam for the rest.
 
     A bank [h, w, C, C_out] moves by `filter_rate` times U V^T, where U S V^T is its Nesterov
     momentum as a matrix [h w C, C_out]. Three Newton-Schulz iterations approximate that.

@@ -1,4 +1,4 @@
-"""The MkDocs hooks that make the site: the README, a page for each public name, the navigation."""
+"""The MkDocs hooks that add to the site the README, the results' tables and the reference."""
 
 import ast
 import dataclasses
@@ -22,6 +22,8 @@ AT_THE_ROOT = {
     "CHANGELOG.md": "changelog.md",
 }
 LINK = re.compile(r"(?<=\]\()[\w./-]+(?=[#)])")
+TABLE = re.compile(r"^\[Table: .*\]\(([\w./-]+)\)$", re.MULTILINE)
+"""A line that only links to a file of results. The site shows that file in its place."""
 
 
 def public_modules() -> Iterator[ModuleType]:
@@ -125,7 +127,10 @@ def relinked(path: str, pages: dict[str, str]) -> str:
             pages[page_of(target)] = f"# {target}\n\n````{kind}\n{code}````\n"
         return posixpath.relpath(page_of(target), posixpath.dirname(page_of(path)) or ".")
 
-    return LINK.sub(link, (ROOT / path).read_text("utf-8"))
+    def included(match: re.Match[str]) -> str:
+        return ((ROOT / path).parent / match[1]).read_text("utf-8")
+
+    return LINK.sub(link, TABLE.sub(included, (ROOT / path).read_text("utf-8")))
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
@@ -141,16 +146,7 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
     def under(folder: str) -> list[str]:
         return [path for path in pages if posixpath.dirname(path) == folder]
 
-    first = ["index.md", "install.md"]
-    folders = sorted({posixpath.dirname(page) for page in written} - {"", "tutorials"})
     names = [module.__name__ for module in public_modules()]
     modules = [{name: under(f"reference/{name}")} for name in names]
-    config.nav = [
-        *first,
-        {"Tutorials": under("tutorials")},
-        {"Manual": [page for page in under("") if page not in (*first, "contributing.md")]},
-        *({folder.capitalize(): under(folder)} for folder in folders),
-        {"Reference": ["reference/index.md", *modules]},
-        "contributing.md",
-    ]
+    config.nav = [*config.nav, {"Reference": ["reference/index.md", *modules]}]
     return files

@@ -61,7 +61,9 @@ def gmcem(
     estimator: Literal["pathwise", "score_function", "own_loss"] | None = None,
     axis_name: str | None = None,
 ) -> Algorithm:
-    """Bayesian data augmentation (section 4.2, equations 12 to 15).
+    """Build the algorithm that trains a classifier by Bayesian data augmentation.
+
+    This is the generalised Monte Carlo EM of Tran et al. (2017), section 4.2, equations 12 to 15.
 
     A step draws M samples, updates the classifier on
 
@@ -101,6 +103,23 @@ def gmcem(
             differentiates the pixels; "score_function" reuses their losses; "own_loss" ignores
             them. By default, the last of these that the generator has a function for.
         axis_name: The `pmap` or `shard_map` axis over which batches are split.
+
+    Examples:
+        >>> import jax
+        >>> from bda_jax import Batch, algorithms, nets
+        >>> algorithm = algorithms.gmcem(
+        ...     nets.as_classifier(nets.SmallCNN(num_classes=2)),
+        ...     nets.as_generator(nets.SmallGenerator(2, image_shape=(8, 8, 1)), num_classes=2),
+        ...     nets.as_authenticator(nets.SmallAuthenticator(2)),
+        ...     num_train=100,
+        ...     num_classes=2,
+        ... )
+        >>> key = jax.random.key(0)
+        >>> batch = Batch.of(jax.numpy.zeros((2, 8, 8, 1)), jax.numpy.arange(2))
+        >>> state = jax.jit(algorithm.init)(key, batch)
+        >>> state, metrics = jax.jit(algorithm.step)(key, state, batch)
+        >>> int(state.step)
+        1
     """
     require_at_least(1, num_train=num_train)
     if not 0 < synthetic_ratio < 1:

@@ -33,7 +33,9 @@ def plain(
     label_smoothing: float = 0.0,
     axis_name: str | None = None,
 ) -> Algorithm:
-    """Minimise `mean cross-entropy + penalty / N` (equation 2).
+    """Build the algorithm that trains a classifier on real images alone.
+
+    It minimises `mean cross-entropy + penalty / N`, which is equation 2 of Tran et al. (2017).
 
     That is a network's MAP loss, and a GP's negative ELBO per image.
 
@@ -42,6 +44,19 @@ def plain(
         augmentation: Applied to each batch, such as `augmentations.pmda(...)`.
         label_smoothing: The fraction of each target that is made uniform.
         axis_name: The `pmap` or `shard_map` axis over which batches are split.
+
+    Examples:
+        >>> import jax
+        >>> import optax
+        >>> from bda_jax import Batch, algorithms, nets
+        >>> classifier = nets.as_classifier(nets.SmallCNN(num_classes=2))
+        >>> algorithm = algorithms.plain(classifier, optax.adam(0.001), num_train=100)
+        >>> key = jax.random.key(0)
+        >>> batch = Batch.of(jax.numpy.zeros((2, 8, 8, 1)), jax.numpy.arange(2))
+        >>> state = jax.jit(algorithm.init)(key, batch)
+        >>> state, metrics = jax.jit(algorithm.step)(key, state, batch)
+        >>> algorithm.predict(key, state, batch.images).shape  # Log probabilities.
+        (2, 2)
     """
     require_at_least(1, num_train=num_train)
     require_fraction(label_smoothing=label_smoothing)

@@ -19,7 +19,9 @@ def rotate_and_shift(image: Image, radians: Scalar | float, shift: Float[Array, 
 def pmda(
     copies: int | None = None, *, seed: int = 0, max_degrees: float = 10, max_shift: float = 0.1
 ) -> Augmentation:
-    """Poor man's data augmentation (section 5): a uniform rotation and shift, without flips.
+    """Return an augmentation that rotates and shifts images at random, without flips.
+
+    This is the "poor man's data augmentation" of Tran et al. (2017), section 5.
 
     Args:
         copies: Transformed copies of each image in a set that is drawn once; the paper's 2x, 5x
@@ -27,6 +29,14 @@ def pmda(
             function of `seed` and the image's index, so the set is never stored. With None,
             every image is transformed afresh at every step.
         max_shift: As a fraction of the image's height and width.
+
+    Examples:
+        >>> import jax
+        >>> from bda_jax import Batch, augmentations
+        >>> batch = Batch.of(jax.numpy.zeros((2, 8, 8, 1)), jax.numpy.arange(2))
+        >>> keys = jax.random.split(jax.random.key(0), 2)  # One for each image.
+        >>> jax.jit(augmentations.pmda(max_degrees=20))(keys, batch).shape
+        (2, 8, 8, 1)
     """
     if copies is not None and copies < 1:
         raise ValueError(f"copies must be None or at least 1, given {copies}")
@@ -47,10 +57,20 @@ def pmda(
 
 
 def standard(*, flip: bool, max_shift: float = 0.125) -> Augmentation:
-    """A crop of the padded image, which is a shift by whole pixels, mirrored half of the time.
+    """Return an augmentation that shifts images by whole pixels, and with `flip` mirrors half.
+
+    The shift is the usual random crop of a padded image.
 
     Args:
         max_shift: The padding, as a fraction of the height and width. It repeats the edges.
+
+    Examples:
+        >>> import jax
+        >>> from bda_jax import Batch, augmentations
+        >>> batch = Batch.of(jax.numpy.zeros((2, 8, 8, 1)), jax.numpy.arange(2))
+        >>> keys = jax.random.split(jax.random.key(0), 2)  # One for each image.
+        >>> jax.jit(augmentations.standard(flip=True))(keys, batch).shape
+        (2, 8, 8, 1)
     """
 
     def one_image(key: PRNGKeyArray, image: Image) -> Image:
@@ -65,10 +85,18 @@ def standard(*, flip: bool, max_shift: float = 0.125) -> Augmentation:
 
 
 def trivial(*, flip: bool, max_shift: float = 0.125, strength: float = 1.0) -> Augmentation:
-    """TrivialAugment: `standard`, then one of 14 operations at a uniform magnitude.
+    """Return TrivialAugment: `standard`, and then one of 14 operations at a random magnitude.
 
     Args:
         strength: The largest magnitude, where 1 is RandAugment's: 30 degrees, for example.
+
+    Examples:
+        >>> import jax
+        >>> from bda_jax import Batch, augmentations
+        >>> batch = Batch.of(jax.numpy.zeros((2, 8, 8, 1)), jax.numpy.arange(2))
+        >>> keys = jax.random.split(jax.random.key(0), 2)  # One for each image.
+        >>> jax.jit(augmentations.trivial(flip=True))(keys, batch).shape
+        (2, 8, 8, 1)
     """
     crop = standard(flip=flip, max_shift=max_shift)
 

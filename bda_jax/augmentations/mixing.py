@@ -36,7 +36,10 @@ def mixing_weights(uniform: Float[Array, " 4"], shape: tuple[int, ...]) -> Float
 def with_mixing(
     augmentation: Augmentation | None, probability: optax.ScalarOrSchedule
 ) -> LabelAugmentation:
-    """`augmentation`, then mixup (Zhang et al., 2018) or CutMix (Yun et al., 2019).
+    """Follow `augmentation`, or None, with mixup (Zhang et al., 2018) or CutMix (Yun et al., 2019).
+
+    A mixed image's label gives each class its fraction of the pixels. Every algorithm takes the
+    result as its `augmentation`.
 
     An image's partner comes from the batch of all devices, so their number changes nothing.
 

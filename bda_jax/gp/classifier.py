@@ -46,7 +46,7 @@ def conv_gp_classifier(
     location_lengthscale: float = 3.0,
     jitter: float = DEFAULT_JITTER,
 ) -> Classifier:
-    """A convolutional GP, through `as_classifier`. Its params are a `DeepGP` on pixels in [0, 1].
+    """Build a convolutional GP as a `Classifier`. Its params are a `DeepGP` on pixels in [0, 1].
 
     `num_inducing`, `patch_shape`, `strides`, `padding` and `lengthscale` take one value, or a list
     with one for each layer; `hidden_maps` likewise, for each hidden layer. For `patch_shape` and
@@ -153,7 +153,7 @@ def conv_gp_classifier(
 
 
 def parameter_labels(params: Any) -> Any:
-    """Labels for `optax.multi_transform`, for any pytree that holds GP layers.
+    """Label each leaf of a pytree of GP layers, so that Optax can give each kind its own rate.
 
     "mean" is the mean of a q(u), and "factor" the entries below the diagonal of its covariance
     factor, which are many and need a small learning rate. "location" is the inducing patches'

@@ -44,7 +44,9 @@ class Statistics(NamedTuple):
 
 
 class SparsePosterior(PyTree):
-    """q(v) = N(weights, scale * B^-1) on whitened inducing variables, from a `CollapsedGP`.
+    """A `CollapsedGP` given its data, from `CollapsedGP.condition`.
+
+    q(v) = N(weights, scale * B^-1) on whitened inducing variables, from a `CollapsedGP`.
 
     Attributes:
         noise_variance: s, one for each example, or None for a softmax likelihood.
@@ -64,7 +66,10 @@ class SparsePosterior(PyTree):
     mean: Any = None
 
     def predict(self, x: ArrayLike | PyTree) -> tuple[Float[Array, "N K"], Float[Array, "N K"]]:
-        """The latent mean m + phi^T weights, and the variance Kff - Qff + phi^T B^-1 phi."""
+        """Return the function's mean and variance at the inputs.
+
+        The latent mean m + phi^T weights, and the variance Kff - Qff + phi^T B^-1 phi.
+        """
         features, residual = self.features.with_residual(x)
         mean, whitened = self._project(features)
         variance = self.scale * (residual + jnp.sum(whitened**2, axis=1))
@@ -105,7 +110,10 @@ class SparsePosterior(PyTree):
     def leave_one_out(
         self, x: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None
     ) -> tuple[Float[Array, "N K"], Float[Array, "N K"]]:
-        """`predict` at training examples, each given the other examples, or the other `groups`."""
+        """Predict each training example from the other examples, or from the other `groups`.
+
+        This needs a Gaussian likelihood. If each example has its own noise, give all of them.
+        """
         if self.noise_variance is None:
             # With a covariance shared by the classes, the softmax's would be far too hopeful.
             raise ValueError("expected a Gaussian likelihood for leave-one-out, given the softmax")
@@ -120,7 +128,7 @@ class SparsePosterior(PyTree):
         return self._leave_out(with_mean(mean, self.mean, x), whitened, residual, targets, groups)
 
     def patch_responses(self, x: ArrayLike) -> Float[Array, "N rows cols K"]:
-        """The mean of g at each patch. Its weighted mean over patches is the mean, less m."""
+        """Return each patch's score. Their weighted mean is the mean, less the prior's."""
         return self.features.patch_responses(self.weights, x)
 
     def _project(self, features: Array) -> tuple[Float[Array, "N K"], Float[Array, "N F"]]:
@@ -182,12 +190,23 @@ def _solved(
 
 
 class CollapsedGP(RegressionGP):
-    """A sparse counterpart of `ExactGP`, with the same targets, mean and noise: GPflow's SGPR.
+    """Sparse GP regression whose inducing variables are solved in closed form (GPflow's SGPR).
+
+    It takes the same targets, mean and noise as `ExactGP`.
 
     `inducing` is whatever the kernel's `kuu` takes. TICK with an `InducingGrid`, alone or
     `Stacked`, never builds Kuu; as a term of a sum, scaled or `Invariant`, it does. Memory goes as
     F^2 / 2 for F inducing variables, however many outputs there are. `jitter` is relative to the
     diagonal of Kuu, or of each of its Kronecker factors. `fit` moves the inducing inputs too.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from bda_jax import gp, kernels
+        >>> x = jnp.linspace(0, 3, 50)[:, None]
+        >>> model = gp.CollapsedGP(kernels.RBF(), inducing=x[::7], noise_variance=0.001)
+        >>> mean, variance = model.condition(x, jnp.sin(x)).predict(jnp.array([[1.0]]))
+        >>> print(f"{mean[0, 0]:.2f}")  # sin(1) is 0.84.
+        0.84
     """
 
     inducing: Any
@@ -209,18 +228,23 @@ class CollapsedGP(RegressionGP):
         self.inducing, self.jitter = jax.tree.map(as_float, inducing), float(jitter)
 
     def elbo(self, x: ArrayLike, y: ArrayLike) -> Float[Array, ""]:
-        """sum_k [log N(y_k; m_k, Qff + s I) - tr(Kff - Qff) / 2s], a bound on the evidence."""
+        """Return Titsias's lower bound on the log evidence.
+
+        sum_k [log N(y_k; m_k, Qff + s I) - tr(Kff - Qff) / 2s], a bound on the evidence.
+        """
         return self._objective(x, y)[0]
 
     def condition(self, x: ArrayLike, y: ArrayLike) -> SparsePosterior:
-        """The q(u) that maximises the bound. `heads.sparse_gp` takes a batch at a time."""
+        """Return the posterior given the data. For large data sets, use `heads.sparse_gp`."""
         features = self._features()
         rows = features(x)
         warn_if_unrelated(matmul(rows[:MOST_COMPARED], rows[:MOST_COMPARED].T))
         return self._posterior(features, rows, x, y)
 
     def condition_softmax(self, x: ArrayLike, y: ArrayLike, *, steps: int = 50) -> SparsePosterior:
-        """Laplace's approximation under a softmax likelihood, by at most `steps` of L-BFGS.
+        """Return an approximate posterior for class labels, with one covariance and no prior mean.
+
+        Laplace's approximation under a softmax likelihood, by at most `steps` of L-BFGS.
 
         The noise variance is not used, and `jax.grad` cannot go through the line search.
         """

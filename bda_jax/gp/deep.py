@@ -17,7 +17,7 @@ from bda_jax.kernels.pytree import PyTree
 
 
 class DeepGP(PyTree):
-    """f = f_L(... f_1(x)), by doubly stochastic variational inference.
+    """A stack of GP layers, f = f_L(... f_1(x)), for doubly stochastic variational inference.
 
     The hidden layers are sampled, and given a path through them the last layer, a `SparseGP`, is
     Gaussian. One layer alone is a shallow GP. A result depends on its own input and key only.
@@ -109,7 +109,7 @@ def elbo(
     num_paths: int = 1,
     samples_per_path: int = 16,
 ) -> Float[Array, ""]:
-    """An unbiased estimate of sum_n E_q log p(y_n | f(x_n)) - KL.
+    """Return an unbiased estimate of the evidence lower bound, sum_n E_q log p(y_n | f_n) - KL.
 
     The sum is scaled to `num_data` examples, by default the batch size. `samples_per_path` draws
     on each of `num_paths` paths serve a likelihood that has no closed form. It is a bound

@@ -25,7 +25,7 @@ from bda_jax.kernels.pytree import ArrayOrList, PyTree, as_float
 
 
 class ExactGP(RegressionGP):
-    """GPs with Gaussian noise. All K outputs share the kernel and the noise variance.
+    """Exact GP regression with Gaussian noise. All K outputs share the kernel and the noise.
 
     Targets are [N, K], or [N] for one output. With `num_classes` they are classes [N] or
     probabilities [N, K], and the GP regresses on the one-hot rows minus 1/K. A class outside 0..K-1
@@ -38,6 +38,15 @@ class ExactGP(RegressionGP):
         noise_variance: A scalar, or a known variance for each of the N examples.
         mean: A trainable constant, as a scalar or [K], or a function from inputs to [N] or [N, K].
             A function that is a pytree has its leaves trained. None is zero, until `fit`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from bda_jax import gp, kernels
+        >>> x = jnp.linspace(0, 3, 8)[:, None]
+        >>> posterior = gp.ExactGP(kernels.RBF(), 0.001).condition(x, jnp.sin(x))
+        >>> mean, variance = posterior.predict(jnp.array([[1.0]]))
+        >>> print(f"{mean[0, 0]:.2f}")  # sin(1) is 0.84.
+        0.84
     """
 
     def __init__(
@@ -51,11 +60,11 @@ class ExactGP(RegressionGP):
         super().__init__(kernel, noise_variance, mean, num_classes)
 
     def log_marginal_likelihood(self, x: ArrayLike, y: ArrayLike) -> Float[Array, ""]:
-        """sum_k log N(y_k; m_k, C), the exact evidence for the targets (equation 2.30)."""
+        """Return the exact log evidence of the targets, sum_k log N(y_k; m_k, C)."""
         return self._objective(x, y)[0]
 
     def condition(self, x: ArrayLike, y: ArrayLike) -> "ExactPosterior":
-        """The posterior given the data, with C factorised once for all predictions."""
+        """Return the posterior given the data. It factorises the covariance once."""
         covariance, targets = self._covariance_and_targets(x, y)
         warn_if_unrelated(covariance[:MOST_COMPARED, :MOST_COMPARED])
         factor, alpha, *_ = solve(covariance, with_mean(targets, self.mean, x, sign=-1))
@@ -88,7 +97,7 @@ class ExactPosterior(PyTree):
     alpha: Float[Array, "N K"]
 
     def predict(self, x: Any) -> tuple[Float[Array, "N K"], Float[Array, "N K"]]:
-        """The mean m + k^T alpha and the variance k(x, x) - k^T C^-1 k (equations 2.25, 2.26)."""
+        """Return the function's mean and variance at the inputs (equations 2.25 and 2.26)."""
         mean, whitened = self._project(x)
         return moments(mean, self.prior.kernel.diag(x) - jnp.sum(whitened**2, axis=0))
 
@@ -112,6 +121,8 @@ class ExactPosterior(PyTree):
         It is g(x) + k^T C^-1 (y - g(inputs) - noise), for a draw g from the prior that is a sum of
         random features (Wilson et al., 2020). Over keys, its mean and covariance are exact. The
         function is a pytree, so it can be an argument of a compiled function.
+
+        More features make the draws more nearly Gaussian. They leave out any `White` term.
         """
         key, for_weights, for_noise = jax.random.split(key, 3)
         weights = random_features.prior_weights(for_weights, num_features, self.alpha.shape[1])
@@ -128,7 +139,7 @@ class ExactPosterior(PyTree):
     def leave_one_out(
         self, groups: ArrayLike | None = None
     ) -> tuple[Float[Array, "N K"], Float[Array, "N K"]]:
-        """`predict` at each training input, given the other examples, or the other `groups`."""
+        """Predict each training input from the other examples, or from the other `groups`."""
         precision = blocks_of(_precision(self.factor))
         alpha = jnp.asarray(self.alpha)
         with jax.default_matmul_precision("highest"):
@@ -136,7 +147,7 @@ class ExactPosterior(PyTree):
         return moments(mean, variance - self.prior.noise_variance)
 
     def patch_responses(self, x: ArrayLike) -> Float[Array, "N rows cols K"]:
-        """The mean of g at each patch. Its weighted mean over patches is the mean, less m."""
+        """Return each patch's score. Their weighted mean is the mean, less the prior's."""
         return patch_responses(self.prior.kernel, self.inputs, self.alpha, x, is_inducing=False)
 
     def _project(self, x: Any) -> tuple[Float[Array, "N K"], Float[Array, "M N"]]:

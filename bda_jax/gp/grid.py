@@ -65,7 +65,9 @@ def tick_grid(
     location_lengthscale: float = 0.8,
     num_classes: int | None = None,
 ) -> CollapsedGP:
-    """A TICK GP over `WideLayer`s, each of which halves the maps' side. No label is used.
+    """Build a `CollapsedGP` with a TICK kernel and an `InducingGrid`, from unlabelled images.
+
+    Any hidden layers are `WideLayer`s, each of which halves the side of the maps.
 
     Args:
         images: A random sample of the data, of which the first 256 are read.

@@ -23,7 +23,7 @@ _MIN_IMAGES = 128
 def choose_inducing_patches(
     key: PRNGKeyArray, images: ArrayLike, geometry: PatchGeometry, count: int
 ) -> InducingPatches:
-    """`count` distinct patches of the images, at random, with the locations they were found at.
+    """Return `count` distinct patches of the images, chosen at random, with their locations.
 
     A patch that repeats, such as a blank one, is taken once at most. If too few are distinct, the
     rest are noisy copies. The search runs on the host, by a callback under `jit`.
@@ -92,7 +92,7 @@ def _on_host(function: Callable[..., Any], result_shapes: Any, *arrays: Array) -
 
 
 def warm_start(shallow: DeepGP, deep: DeepGP) -> DeepGP:
-    """`deep`, freshly initialised, changed to start from the function that `shallow` has learned.
+    """Return the new model `deep`, changed to start from the function that `shallow` has learned.
 
     `shallow`'s hidden layers become the first ones, and must have their shapes and geometry. The
     further hidden layers stay as they are, near their mean function, and must have stride 1 and no

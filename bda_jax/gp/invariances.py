@@ -54,7 +54,7 @@ class OrbitGP(CollapsedGP, init=False):
 
 
 def learn_invariances(model: CollapsedGP, images: ArrayLike, labels: ArrayLike) -> CollapsedGP:
-    """`model`, whose kernel is an `Invariant`, with ranges that raise the marginal likelihood.
+    """Return `model` with its `Invariant` kernel's ranges chosen by the marginal likelihood.
 
     That is log N(y; 0, a Qff + s I) for centred features, at its best scale a and noise s: the
     exact evidence of the finite-rank kernel, with nothing tempered and no image held out.

@@ -100,10 +100,23 @@ class Layer(PyTree):
 
 
 class SparseGP(Layer):
-    """Zero-mean GPs with `num_outputs` values for each input; q(u) starts at the prior.
+    """A sparse variational GP with `num_outputs` outputs, trained by gradient steps on `elbo`.
+
+    Its prior mean is zero. The distribution q(u) of its inducing variables starts at the prior, or
+    at a `WhitenedGaussian` that is given as `q`.
 
     With A = L^-1 Kuf and L L^T = Kuu, output k has mean A^T m_k and covariance
     Kff - A^T A + A^T S_k S_k^T A. `inducing` is whatever the kernel's `kuu` takes.
+
+    Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> from bda_jax import gp, kernels
+        >>> x, labels = jnp.array([[-1.0], [0.0], [1.0]]), jnp.array([0, 0, 1])
+        >>> model = gp.SparseGP(kernels.RBF(), inducing=x[:2], num_outputs=2)
+        >>> gradient = jax.jit(jax.grad(gp.elbo))(model, gp.Softmax(), jax.random.key(0), x, labels)
+        >>> type(gradient).__name__  # The gradient has the model's structure, as Optax needs.
+        'SparseGP'
     """
 
     def __init__(
@@ -148,13 +161,18 @@ class SparseGP(Layer):
 
 
 class ConvLayer(Layer):
-    """Images [N, H, W, C] to maps [N, rows, cols, K]: f_k(x)[p] = centre(x[p])_k + g_k(x[p]).
+    """A deep GP's hidden layer, which turns images into feature maps.
+
+    Images [N, H, W, C] to maps [N, rows, cols, K]: f_k(x)[p] = centre(x[p])_k + g_k(x[p]).
 
     The mean function copies channel c of a patch's centre pixel to map c, and leaves further maps
     at zero. With more channels than maps, map k is the mean of channels k, k + K, ...
 
     `sample` draws each patch's value independently or, with `full_covariance`, jointly within an
     image. Images are independent either way.
+
+    For the backward pass, it keeps up to 2^27 products with q(u)'s factors (maps x inducing patches
+    x the batch's patches, 512 MB). Beyond that, it recomputes them in tiles.
     """
 
     full_covariance: bool = static()

@@ -10,7 +10,11 @@ from bda_jax.kernels.pytree import PyTree, from_log, to_log
 
 
 class Likelihood(PyTree):
-    """For a likelihood of your own, declare its trainable arrays as fields and write `log_prob`."""
+    """The base class of likelihoods p(y | f).
+
+    For one of your own, declare its trainable arrays as fields and write `log_prob`. Its
+    expectation is then estimated by antithetic Monte Carlo.
+    """
 
     def log_prob(self, f: Float[Array, "N K"], y: ArrayLike) -> Float[Array, " N"]:
         """log p(y_n | f_n)."""
@@ -36,7 +40,7 @@ class Likelihood(PyTree):
 
 
 class Softmax(Likelihood):
-    """p(y = k | f) = exp(f_k) / sum_j exp(f_j).
+    """The softmax likelihood for classes, p(y = k | f) = exp(f_k) / sum_j exp(f_j).
 
     Labels are classes [N] or [N, 1], or probabilities [N, K] such as one-hot rows. A class outside
     0..K-1 gives NaN.
@@ -58,7 +62,7 @@ class Softmax(Likelihood):
 
 
 class Gaussian(Likelihood):
-    """p(y | f) = N(y; f, variance), for targets [N, K], or [N] with one output."""
+    """The likelihood of Gaussian noise, for targets [N, K], or [N] with one output."""
 
     log_variance: Float[Array, ""]
 

@@ -87,6 +87,16 @@ class RegressionGP(PyTree):
     ) -> Any:
         """Return the model that maximises the evidence, or for a `CollapsedGP` its bound.
 
+        The result is the best model that any step reached. The fit has converged once 4 steps in a
+        row gain less than `tolerance` in all, or 30 steps for an optimiser without a line search.
+        The optimiser moves offsets from the start, so weight decay pulls towards the start. Set
+        `mean=0.0` before you build an Optax mask from a model, since a fit adds that leaf.
+
+        A penalty keeps a learned noise variance near or above 4 sqrt(N) eps times the kernel's
+        variance, where eps is the floats' precision. Below that, the evidence would be rounding
+        error. The trace's values include the penalty. The parameters of a kernel of your own start
+        as they are, and `1.0 * kernel` gives it a variance that is fitted.
+
         The data may be in any unit. A lengthscale, variance, noise or constant mean that has its
         default value starts from the data's own scale. A model of real targets without a mean
         gains a constant one. Noise for each point, and whatever `optimizer` freezes, stay fixed.

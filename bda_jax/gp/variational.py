@@ -20,7 +20,9 @@ _MIN_STRIP_WIDTH = 48
 
 
 class WhitenedGaussian(PyTree):
-    """q(v_k) = N(mean[:, k], S_k S_k^T) for each of K outputs, with S_k lower triangular.
+    """The variational distribution of a sparse GP's whitened inducing variables.
+
+    q(v_k) = N(mean[:, k], S_k S_k^T) for each of K outputs, with S_k lower triangular.
 
     S is stored as (I + T) diag(exp(log_scale)), with T strictly lower triangular. A column's scale
     then changes by factors, and an optimiser's noise in T shrinks with it. T is kept as strips of

@@ -23,7 +23,9 @@ from bda_jax.kernels.tiles import map_in_tiles, vary_together
 
 
 class WideLayer(PyTree):
-    """Images to M maps: L^-1 k(z, x[p]) at each patch, with L L^T = Kzz, then pooled.
+    """A fixed hidden layer of a convolutional kernel network, which turns images into maps.
+
+    Images to M maps: L^-1 k(z, x[p]) at each patch, with L L^T = Kzz, then pooled.
 
     Pooling takes every `pooling`-th position, under a Gaussian whose standard deviation is `blur`
     times that. `projection` is L^-1, which is computed once, so the layer is fixed: its leaves
@@ -73,7 +75,10 @@ class WideLayer(PyTree):
 
 
 class Stacked(Kernel):
-    """k(x, y) = kernel(layer(x), layer(y)). Inducing inputs belong to the layer's output."""
+    """A kernel applied to a fixed layer's output, k(x, y) = kernel(layer(x), layer(y)).
+
+    Its inducing inputs belong to the layer's output.
+    """
 
     layer: WideLayer
     kernel: Kernel

@@ -20,7 +20,10 @@ def as_classifier(
     test_samples: int = 256,
     test_paths: int = 8,
 ) -> Classifier:
-    """Wrap a GP with an output for each class, or a function `(key, inputs) -> GP` that builds one.
+    """Wrap a GP as a `Classifier`, which any algorithm can train.
+
+    Give a GP with an output for each class, or a function `(key, inputs) -> GP` that builds one
+    from the data.
 
     The params are a `DeepGP`, the logits are draws of its outputs, and the penalty is its KL term,
     so an algorithm's objective is the negative ELBO under a softmax likelihood. `apply_exact`

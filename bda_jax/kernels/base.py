@@ -24,19 +24,21 @@ class Kernel(PyTree):
 
     For a kernel of your own, subclass this, declare its trainable arrays as annotated fields, and
     write `evaluate`. It then works alone, in sums and products, and as a patch or location kernel.
+
+    Inputs in half precision are converted to float32.
     """
 
     # Makes `numpy_scalar * kernel` defer to `__rmul__`.
     __array_ufunc__ = None
 
     def evaluate(self, a: Float[Array, "*D"], b: Float[Array, "*D"]) -> Float[Array, ""]:
-        """The covariance of two single inputs: vectors, or images for a patch kernel."""
+        """Return the covariance of two single inputs: vectors, or images for a patch kernel."""
         if type(self).__call__ is Kernel.__call__:
             raise NotImplementedError(f"{type(self).__name__} must define evaluate(self, a, b)")
         return self(a[None], b[None]).squeeze(0).squeeze(0 if self._is_single_output else 1)
 
     def __call__(self, x: ArrayLike, y: ArrayLike) -> Float[Array, "N N2"]:
-        """The covariance of each of `x` with each of `y`. Images are flattened."""
+        """Return the covariance of each of `x` with each of `y`. Images are flattened."""
         x, y = as_vector_pair(x, y)
         matrix = jax.vmap(jax.vmap(self.evaluate, (None, 0)), (0, None))(x, y)
         if matrix.ndim != 2:
@@ -47,19 +49,19 @@ class Kernel(PyTree):
         return matrix
 
     def gram(self, x: ArrayLike) -> Array:
-        """`k(x, x)`. Summed patch kernels use its symmetry, for about half the cost."""
+        """Return `k(x, x)`. Summed patch kernels use its symmetry, for about half the cost."""
         return self(x, x)
 
     def diag(self, x: ArrayLike) -> Float[Array, " N"]:
-        """The diagonal of `k(x, x)`, without computing the other entries."""
+        """Return the diagonal of `k(x, x)`, without computing the other entries."""
         return jax.vmap(lambda a: self(a[None], a[None])[0, 0])(as_vectors(x))
 
     def kuu(self, z: Any) -> Float[Array, "M M"]:
-        """The covariance of the inducing variables, without jitter."""
+        """Return the covariance among the inducing variables, without jitter."""
         return self(z, z)
 
     def kuf(self, z: Any, x: ArrayLike) -> Float[Array, "M N"]:
-        """The covariance of the inducing variables with the function at `x`."""
+        """Return the covariance of the inducing variables with the function at `x`."""
         return self(z, x)
 
     def __add__(self, other: "Kernel | ArrayLike") -> "Kernel":
@@ -117,14 +119,20 @@ class WithVariance(Kernel):
 
 
 class Constant(WithVariance, init=False):
-    """k(x, y) = variance, which `kernel + variance` adds."""
+    """The constant kernel, k(x, y) = variance, which `kernel + variance` adds.
+
+    As a term of a sum, it needs only one inducing point.
+    """
 
     def evaluate(self, a: Float[Array, "*D"], b: Float[Array, "*D"]) -> Float[Array, ""]:
         return self.variance
 
 
 class White(WithVariance, init=False):
-    """Independent noise: `gram` and `kuu` are variance * I, while `k(x, y)` and `kuf` are zero."""
+    """Independent noise: `gram` and `kuu` are variance * I, while `k(x, y)` and `kuf` are zero.
+
+    You can add it to an image kernel, but not use it as the patch or location kernel inside one.
+    """
 
     def evaluate(self, a: Float[Array, "*D"], b: Float[Array, "*D"]) -> Float[Array, ""]:
         return jnp.zeros_like(self.variance)

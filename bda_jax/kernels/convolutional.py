@@ -151,7 +151,20 @@ class SummedPatchKernel(PatchKernel):
 
 
 class PatchSum(SummedPatchKernel):
-    """k(x, y) = (1/P^2) sum_pq base(x[p], y[q]), which is invariant to translation."""
+    """A convolutional kernel that averages `base` over all pairs of two images' patches.
+
+    k(x, y) = (1/P^2) sum_pq base(x[p], y[q]), for P patches. It ignores where a patch is.
+
+    Examples:
+        Moving a dot within an image does not change its covariances.
+
+        >>> import jax.numpy as jnp
+        >>> from bda_jax import kernels
+        >>> dots = jnp.zeros((2, 6, 6, 1)).at[0, 1, 1].set(1).at[1, 4, 3].set(1)
+        >>> gram = kernels.PatchSum(kernels.RBF(), patch_shape=2).gram(dots)
+        >>> print(jnp.allclose(gram[0, 1], gram[0, 0]))
+        True
+    """
 
     def __init__(
         self,
@@ -168,7 +181,18 @@ class PatchSum(SummedPatchKernel):
 
 
 class WeightedPatchSum(SummedPatchKernel):
-    """k(x, y) = (1/P^2) sum_pq w_p w_q base(x[p], y[q]), with weights [rows, cols] of patches."""
+    """A convolutional kernel with a trainable weight for each patch's location.
+
+    k(x, y) = (1/P^2) sum_pq w_p w_q base(x[p], y[q]), for P patches. `weights` has the shape [rows,
+    cols] of the grid of patches.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from bda_jax import kernels
+        >>> kernel = kernels.WeightedPatchSum(kernels.RBF(), patch_shape=3, weights=jnp.ones((4, 4)))
+        >>> kernel.diag(jnp.zeros((2, 6, 6, 1))).shape
+        (2,)
+    """
 
     def __init__(
         self,
@@ -186,11 +210,23 @@ class WeightedPatchSum(SummedPatchKernel):
 
 
 class TICK(SummedPatchKernel):
-    """k(x, y) = (1/P^2) sum_pq w_p w_q base(x[p], y[q]) location(p, q).
+    """A convolutional kernel that compares both the content and the locations of patches.
+
+    k(x, y) = (1/P^2) sum_pq w_p w_q base(x[p], y[q]) location(p, q).
 
     The translation insensitive convolutional kernel (Dutordoir et al., 2020). A location is the
     (row, column) of a patch's top-left pixel. Without `weights`, all are fixed at 1. Its inducing
     set is `InducingPatches` or an `InducingGrid`.
+
+    Examples:
+        Moving a dot within an image lowers its covariance with the original.
+
+        >>> import jax.numpy as jnp
+        >>> from bda_jax import kernels
+        >>> dots = jnp.zeros((2, 6, 6, 1)).at[0, 1, 1].set(1).at[1, 4, 3].set(1)
+        >>> gram = kernels.TICK(kernels.RBF(), kernels.Matern32(), patch_shape=2).gram(dots)
+        >>> print(gram[0, 1] < gram.diagonal().min())
+        True
     """
 
     def __init__(
@@ -240,7 +276,10 @@ class TICK(SummedPatchKernel):
 
 
 class PatchResponse(PatchKernel):
-    """k(x, y)[n, p, m, q] = base(x_n[p], y_m[q]) location(p, q): one output for each patch.
+    """A convolutional kernel with one output for each patch.
+
+    k(x, y)[n, p, m, q] = base(x_n[p], y_m[q]) location(p, q). For N images of P patches, `diag` is
+    [N, P], and for M inducing patches `kuf` is [M, N, P].
 
     The kernel of a deep model's hidden layer. The location kernel is optional.
     """

@@ -39,14 +39,17 @@ class DotProduct(WithVariance):
 
 
 class Linear(DotProduct, init=False):
-    """k(x, y) = variance * x.y."""
+    """The linear kernel, k(x, y) = variance * x.y."""
 
     def _from_products(self, xy: Array, xx: Array, yy: Array) -> Array:
         return self.variance * xy
 
 
 class Polynomial(DotProduct):
-    """k(x, y) = (variance * x.y + offset)^degree. An offset of 0 is not trained."""
+    """The polynomial kernel, k(x, y) = (variance * x.y + offset)^degree.
+
+    An offset of 0 is not trained.
+    """
 
     log_offset: Float[Array, ""] | None
     degree: int = static()
@@ -73,7 +76,9 @@ class Polynomial(DotProduct):
 
 
 class ArcCosine(DotProduct):
-    """k(x, y) = variance * |x|^n |y|^n J_n(t) / pi, where t is the angle between x and y.
+    """The arc-cosine kernel, which is the covariance of an infinitely wide network layer.
+
+    k(x, y) = variance * |x|^n |y|^n J_n(t) / pi, where t is the angle between x and y.
 
     The kernel of an infinitely wide layer of step (order n = 0), ReLU (1) or squared ReLU (2)
     units (Cho and Saul, 2009). Norms and angles use the inner product

@@ -7,10 +7,13 @@ import optax
 
 
 def freeze(optimizer: optax.GradientTransformation, *names: str) -> optax.GradientTransformation:
-    """`optimizer`, but for the leaves whose key path contains one of `names`, which do not move.
+    """Wrap `optimizer` so that it does not move leaves whose path contains one of `names`.
 
     A name is a field, or several joined by dots: "log_lengthscale", "base.log_variance",
     "layers.0". It works on any pytree, and a name that matches no leaf is an error.
+
+    To give Optax your own tree of labels for a bare kernel instead, pass `lambda _: labels`. A
+    kernel is callable, so Optax would otherwise call the tree.
     """
 
     def labels(params: Any) -> Any:

@@ -20,7 +20,9 @@ def polar(x: ArrayLike) -> tuple[Float[Array, " N"], Float[Array, "N D"]]:
 
 
 class Homogeneous(Kernel):
-    """k(x, y) = |x| |y| kernel(x / |x|, y / |y|), as in Mairal (2016).
+    """A kernel that compares the inputs' directions, and scales with their lengths.
+
+    k(x, y) = |x| |y| kernel(x / |x|, y / |y|), as in Mairal (2016).
 
     Its functions grow in proportion to their input, so a faint edge is a weaker strong one.
     """

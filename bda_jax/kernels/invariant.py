@@ -21,7 +21,9 @@ LOG_ZERO = -1e3
 
 
 class Invariant(Kernel):
-    """The kernel of f(x) = E_t g(t(x)), where g has `kernel`: k(x, y) = E_t E_u kernel(t(x), u(y)).
+    """A kernel averaged over affine warps of both images, so that its GP nearly ignores them.
+
+    The kernel of f(x) = E_t g(t(x)), where g has `kernel`: k(x, y) = E_t E_u kernel(t(x), u(y)).
 
     t is an affine warp of an image, each of whose amounts is uniform within plus or minus its
     trainable range. The mean is over `num_samples` fixed points of a Latin hypercube, so this is

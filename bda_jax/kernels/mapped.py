@@ -12,7 +12,9 @@ from bda_jax.kernels.pytree import ArrayOrList, as_float, static
 
 
 class Mapped(Kernel):
-    """k(x, y) = kernel(A x, A y), for a matrix A [E, D] and a kernel on vectors.
+    """A kernel on vectors, applied after a linear map of the inputs.
+
+    k(x, y) = kernel(A x, A y), for a matrix A [E, D] and a kernel on vectors.
 
     Inducing inputs are given before the map, like any other input. Unless `trainable`, the matrix
     has a zero gradient; it is still a leaf, so `freeze` it under weight decay.
@@ -69,7 +71,9 @@ class Mapped(Kernel):
 
 
 def whitening(points: ArrayLike, ridge: float = 0.01) -> Float[Array, "D D"]:
-    """The ZCA matrix (C + ridge * mean(eigenvalues of C) I)^(-1/2) of points [N, D].
+    """Return the ZCA matrix that whitens points [N, D], for use with `Mapped`.
+
+    It is (C + ridge * mean(eigenvalues of C) I)^(-1/2).
 
     C is their covariance. Directions in which they do not vary, up to rounding, are amplified no
     further than that rounding; points that are all the same give the identity.

@@ -18,7 +18,10 @@ Padding: TypeAlias = str | int | Sequence[PairLike]
 
 
 class InducingPatches(PyTree):
-    """The patches, and for a kernel with a location kernel the locations, of inducing variables."""
+    """The inducing inputs of a convolutional kernel: patches [M, h*w*C] and locations [M, 2].
+
+    Only a kernel that has a location kernel needs the locations.
+    """
 
     patches: Float[Array, "M D"]
     locations: Float[Array, "M 2"] | None

@@ -19,7 +19,7 @@ _RANGE, _VARIANCE_RANGE = 1 / 3, 0.49
 
 
 def static(**options: Any) -> Any:
-    """Marks a field as part of the tree's structure: hashable, and not trained."""
+    """Mark a field as not trained. It is part of the pytree's structure, so it must be hashable."""
     return dataclasses.field(metadata={"static": True}, **options)
 
 

@@ -30,10 +30,20 @@ from bda_jax.kernels.pytree import ArrayOrList, from_log, static, to_log
 
 
 class Stationary(WithVariance):
-    """k(x, y) = variance * correlation(r^2), with r = |(x - y) / lengthscale|.
+    """The base class of kernels that depend only on the distance between their inputs.
+
+    k(x, y) = variance * correlation(r^2), with r = |(x - y) / lengthscale|.
 
     It sees the `active_dims` of its inputs, or all. The lengthscale is a scalar, or has one value
     for each of those. A subclass writes `correlation`.
+
+    A subclass with a further field needs an `__init__` that sets it and calls `super().__init__`. A
+    square root of the distance has no gradient at zero, so guard against that.
+
+    At zero distance, every derivative that exists is right. Inside an image kernel, float32 cannot
+    tell apart patches that are closer than about 0.1% of their distance from the mean patch, or
+    more for large patches. At a lengthscale below about 5% of that distance, second derivatives at
+    zero distance are zero.
     """
 
     log_lengthscale: Float[Array, "*D"]
@@ -96,7 +106,18 @@ class Stationary(WithVariance):
 
 
 class RBF(Stationary, init=False):
-    """k(x, y) = variance * exp(-r^2 / 2)."""
+    """The squared exponential kernel, k(x, y) = variance * exp(-r^2 / 2).
+
+    r is the distance |(x - y) / lengthscale|. Images are flattened into vectors.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from bda_jax import kernels
+        >>> x = jnp.array([[0.0], [1.0]])
+        >>> print(kernels.RBF(variance=2.0)(x, x).round(2))
+        [[2.   1.21]
+         [1.21 2.  ]]
+    """
 
     def correlation(self, squared_distance: Array) -> Array:
         return jnp.exp(-0.5 * squared_distance)
@@ -120,7 +141,11 @@ class RBF(Stationary, init=False):
 
 
 class Matern12(Stationary, init=False):
-    """k(x, y) = variance * exp(-r). At r = 0 it has no derivative in x, and zero is returned."""
+    """The Matern 1/2 kernel, k(x, y) = variance * exp(-r).
+
+    r is the distance |(x - y) / lengthscale|. At r = 0 the kernel has no derivative in x, and
+    differentiating it returns zero.
+    """
 
     def correlation(self, squared_distance: Array) -> Array:
         return _matern12(squared_distance)
@@ -131,24 +156,35 @@ class Matern12(Stationary, init=False):
 
 
 class Matern32(Stationary, init=False):
-    """k(x, y) = variance * (1 + a) exp(-a), with a = sqrt(3) r."""
+    """The Matern 3/2 kernel, k(x, y) = variance * (1 + a) exp(-a).
+
+    a is sqrt(3) times the distance |(x - y) / lengthscale|.
+    """
 
     def correlation(self, squared_distance: Array) -> Array:
         return _matern32(3 * squared_distance)
 
 
 class Matern52(Stationary, init=False):
-    """k(x, y) = variance * (1 + a + a^2 / 3) exp(-a), with a = sqrt(5) r."""
+    """The Matern 5/2 kernel, k(x, y) = variance * (1 + a + a^2 / 3) exp(-a).
+
+    a is sqrt(5) times the distance |(x - y) / lengthscale|.
+    """
 
     def correlation(self, squared_distance: Array) -> Array:
         return _matern52(5 * squared_distance)
 
 
 class Periodic(Kernel):
-    """`base` at r^2 = sum_d (sin(pi (x_d - y_d) / period_d) / lengthscale_d)^2.
+    """A periodic version of the stationary kernel `base`.
+
+    `base` at r^2 = sum_d (sin(pi (x_d - y_d) / period_d) / lengthscale_d)^2.
 
     That is the distance between points on circles (MacKay, 1998). `base` has the variance, the
     lengthscale and the active dimensions. The period is a scalar, or has a value for each of those.
+
+    In one dimension, `Periodic(RBF(lengthscale=l / 2), p)` is scikit-learn's `ExpSineSquared(l,
+    p)`.
     """
 
     base: Stationary

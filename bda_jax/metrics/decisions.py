@@ -23,7 +23,9 @@ def acceptance_threshold(
     max_error: float,
     groups: ArrayLike | None = None,
 ) -> float:
-    """A least confidence above which the error is at most `max_error`, 9 times in 10; or infinity.
+    """Return the confidence above which the error is at most `max_error`, 9 times in 10.
+
+    The result is infinite if the held-out examples support no such threshold.
 
     Held-out examples are taken from the most confident down, and each count gets a binomial test
     of the promise, in which a group counts once. Stopping at the first failure needs no correction.

@@ -26,7 +26,9 @@ def prediction_intervals(
     *,
     groups: ArrayLike | None = None,
 ) -> Float[np.ndarray, "N 2"]:
-    """Return value -+ q deviation, for the `conformal_quantile` q of the residuals' magnitudes.
+    """Return a conformal interval around each estimate.
+
+    It is the value -+ q deviations, for the `conformal_quantile` q of the residuals' magnitudes.
 
     Intervals hold the truth for `coverage` of the images, on average over images and not for each
     one. They are infinite with fewer than coverage / (1 - coverage) groups.
@@ -48,6 +50,12 @@ def regression_scores(
     Returns:
         `mae`, the mean absolute error; `rmse`, the root of the mean squared error; and `r2`, which
         is 1 minus that mean over the targets' variance, or None if all targets are equal.
+
+    Examples:
+        >>> import numpy as np
+        >>> from bda_jax import metrics
+        >>> metrics.regression_scores(np.array([1.0, 5.0]), np.array([0.0, 4.0]))
+        {'mae': 1.0, 'rmse': 1.0, 'r2': 0.75}
     """
     values, targets = np.asarray(values, float), np.asarray(targets, float)
     if values.ndim != 1 or values.shape != targets.shape or values.size == 0:

@@ -25,7 +25,9 @@ def class_spreads(
 
 
 def kernel_distance(real: Real[ArrayLike, "N D"], samples: Real[ArrayLike, "M D"]) -> float:
-    """The unbiased squared MMD under k(a, b) = (a.b / D + 1)^3 (Binkowski et al., 2018).
+    """Return the kernel distance (KID) between the features of real and generated images.
+
+    It is the unbiased squared MMD under k(a, b) = (a.b / D + 1)^3 (Binkowski et al., 2018).
 
     It is 0, on average, for two sets of features from one distribution, so it can be negative.
     """
@@ -44,7 +46,7 @@ def kernel_distance(real: Real[ArrayLike, "N D"], samples: Real[ArrayLike, "M D"
 def precision_and_recall(
     real: Real[ArrayLike, "N D"], samples: Real[ArrayLike, "M D"], neighbours: int = 3
 ) -> tuple[float, float]:
-    """The fraction of samples in the real features' support, and the reverse.
+    """Return the fraction of samples within the real features' support, and the reverse.
 
     A set's support is the union of balls that reach each point's `neighbours`-th nearest neighbour
     (Kynkaanniemi et al., 2019). Two sets from one distribution score below 1.

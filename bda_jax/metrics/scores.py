@@ -57,12 +57,20 @@ def outcomes(log_probs: Float[ArrayLike, "N K"], labels: Int[ArrayLike, " N"]) -
 def classification_scores(
     log_probs: Float[ArrayLike, "N K"], labels: Int[ArrayLike, " N"]
 ) -> dict[str, float | None]:
-    """Score predictive log probabilities.
+    """Return the error, negative log likelihood and calibration error of log probabilities.
 
     Returns:
         `error`, a fraction; `nlpd` = -(1/N) sum_n log p(y_n | x_n); `nlpd_misclassified`, that
         mean over the mistakes, or None without any; and `ece` = sum_b (N_b / N) |accuracy_b -
         confidence_b|, over 15 equal bins of the top probability.
+
+    Examples:
+        >>> import numpy as np
+        >>> from bda_jax import metrics
+        >>> log_probs = np.log([[0.9, 0.1], [0.6, 0.4]])
+        >>> scores = metrics.classification_scores(log_probs, np.array([0, 1]))
+        >>> scores["error"], round(scores["nlpd"], 2)
+        (0.5, 0.51)
     """
     per_image = outcomes(log_probs, labels)
     nll, correct = per_image.nll, per_image.correct

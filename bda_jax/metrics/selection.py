@@ -19,7 +19,7 @@ def select_batch(
     *,
     labelled: Float[ArrayLike, "L D"] | None = None,
 ) -> Int[np.ndarray, " M"]:
-    """The rows of `count` images that are uncertain, typical of others, and unlike each other.
+    """Choose `count` rows to label: images that are uncertain, typical and unlike each other.
 
     Each in turn takes most from sum_n u_n min_s d(x_n, x_s)^2, as in herding (Bae et al., 2024).
     Here x are the centred features, d is their cosine distance up to 1, and s runs over the chosen

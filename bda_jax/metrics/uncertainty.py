@@ -24,7 +24,9 @@ def as_log_probs(given: ArrayLike) -> Float[np.ndarray, "..."]:
 def split_entropy(
     logits: Float[ArrayLike, "S N K"],
 ) -> tuple[Float[np.ndarray, " N"], Float[np.ndarray, " N"]]:
-    """The epistemic and aleatoric parts of H[E p], in nats, for S draws of p = softmax(logits).
+    """Split the predictive entropy into its epistemic and aleatoric parts, in nats.
+
+    That entropy is H[E p], over S draws of p = softmax(logits).
 
     The aleatoric part is E H[p]. The rest is the mutual information between the label and the draw.
     """
@@ -49,7 +51,7 @@ def epistemic_fraction(
 def conformal_quantile(
     scores: Float[ArrayLike, " N"], coverage: float, groups: ArrayLike | None = None
 ) -> float:
-    """The ceil((N + 1) coverage)-th smallest score; infinite if there are not that many.
+    """Return the ceil((N + 1) coverage)-th smallest score, or infinity if there are too few.
 
     A new score that is exchangeable with these is no larger, with probability `coverage` or more.
     With `groups`, each has a total weight of 1, and that holds for a new group (Lee et al., 2023).
@@ -70,7 +72,10 @@ def label_sets(
     labels: Int[ArrayLike, " M"] | None = None,
     groups: ArrayLike | None = None,
 ) -> Bool[np.ndarray, "N K"]:
-    """The top class, and those with -log p within the `conformal_quantile` of held-out images'.
+    """Return which classes are in each image's conformal prediction set.
+
+    A set has the likeliest class, and every class whose -log p is within the `conformal_quantile`
+    of the held-out images' values.
 
     Sets hold the true class for `coverage` of the images, on average over images and not for each
     one. They are smallest if a held-out image whose top class was right is given a score of 0.
@@ -78,6 +83,13 @@ def label_sets(
     Args:
         labels: The held-out images'. A class with 2 / (1 - coverage) groups of them gets a quantile
             of its own, and so that coverage by itself. The other classes share one.
+
+    Examples:
+        >>> import numpy as np
+        >>> from bda_jax import metrics
+        >>> held_out_nll = -np.log(np.linspace(0.3, 1, 19))  # Of held-out images' true classes.
+        >>> metrics.label_sets(np.log([[0.5, 0.4, 0.1]]), held_out_nll).tolist()
+        [[True, True, False]]
     """
     nll = -as_log_probs(log_probs)
     limits = label_set_limits(held_out_nll, nll.shape[1], coverage, labels, groups)

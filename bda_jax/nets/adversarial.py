@@ -179,7 +179,10 @@ class PaperAuthenticator(nn.Module):
 
 
 class SmallAuthenticator(nn.Module):
-    """Three strided convolutions to features h, and the logit (w + e_label) . h + b."""
+    """A small authenticator for a CPU, which also sees each image's label.
+
+    Three strided convolutions to features h, and the logit (w + e_label) . h + b.
+    """
 
     num_classes: int
     width: int = 16

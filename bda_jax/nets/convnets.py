@@ -28,7 +28,7 @@ def _near_identity(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) 
 
 
 class FastCNN(nn.Module):
-    """A network for the fewest errors a second, after Jordan (2024). Train it with `muon`.
+    """A convolutional network that trains quickly, after Jordan (2024). Train it with `muon`.
 
     A `WhiteningStem`; six 3x3 convolutions that start near the identity, three of them pooled, each
     with batch normalisation and GELU; then each map's maximum, and a linear layer. Pooling comes

@@ -59,7 +59,10 @@ class ResNet18(nn.Module):
 
 
 class ResNetpa(nn.Module):
-    """A 3x3 stem of stride 2, then pre-activation bottlenecks of width, width/4, width/4, width."""
+    """The pre-activation ResNet that Tran et al. (2017) use as a classifier.
+
+    A 3x3 stem of stride 2, then pre-activation bottlenecks of width, width/4, width/4, width.
+    """
 
     num_classes: int
     width: int = 128

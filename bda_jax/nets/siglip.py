@@ -50,7 +50,7 @@ class _Tower(nn.Module):
 
 
 class SigLIP(_Tower):
-    """The vision tower, which gives every block's `Tokens` for images of any size.
+    """SigLIP's image encoder, which gives every block's `Tokens` for images of any size.
 
     The last block's class token is the image's embedding, pooled by attention. An earlier one's is
     its mean patch token. `grid` is the side of the learned position embeddings.

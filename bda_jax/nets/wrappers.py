@@ -78,7 +78,7 @@ def as_classifier(
     dropout_samples: int = 0,
     axis_name: str | None = None,
 ) -> Classifier:
-    """Wrap `module(images) -> logits[B, K]`.
+    """Wrap a Flax `module(images) -> logits[B, K]` as a `Classifier`.
 
     A module without batch normalisation may say so with the attribute `has_batch_statistics =
     False`. Its dropout then stays on in `Algorithm.objective`.
@@ -131,7 +131,10 @@ def as_classifier(
 def as_generator(
     module: nn.Module, num_classes: int, *, noise_size: int = 100, axis_name: str | None = None
 ) -> Generator:
-    """Wrap `module(noise[B, noise_size], labels) -> images` in [-1, 1]; the noise is N(0, I)."""
+    """Wrap a Flax `module(noise[B, noise_size], labels) -> images` as a `Generator`.
+
+    The noise is standard normal, and the images must lie in [-1, 1].
+    """
 
     def init(key: PRNGKeyArray, real_batch: Batch) -> tuple[Params, ModelState]:
         return _init(module, key, jnp.zeros((1, noise_size)), real_batch.labels[:1])
@@ -156,7 +159,10 @@ def as_generator(
 
 
 def as_authenticator(module: nn.Module, *, axis_name: str | None = None) -> Authenticator:
-    """Wrap `module(images) -> logits[B]` or `[B, 1]`. It is given `labels=` if it takes them."""
+    """Wrap a Flax `module(images) -> logits[B]` or `[B, 1]` as an `Authenticator`.
+
+    The module is also given `labels=` if it takes them.
+    """
 
     def init(key: PRNGKeyArray, images: Images, labels: Labels) -> tuple[Params, ModelState]:
         return _init(module, key, images[:1], labels=labels[:1])

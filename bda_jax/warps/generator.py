@@ -31,7 +31,9 @@ def warp_generator(
     recombined_share: optax.ScalarOrSchedule = 1.0,
     mixed_share: optax.ScalarOrSchedule = 1.0,
 ) -> Generator:
-    """Each sample is a real image under a transformation t ~ q(t | class), with its label.
+    """Build a generator that learns how to transform each class's real images, for `gmcem`.
+
+    Each sample is a real image under a transformation t ~ q(t | class), with its label.
 
     t is a mirror image or not, a shift, an affine and smooth elastic deformation, and a change of
     tone and colour. The regulariser is `entropy_weight` times the sum of KL(q || prior) for a
@@ -54,6 +56,23 @@ def warp_generator(
             mixing 1 - p times as often.
         recombined_share: The fraction of samples that are offered recombining, or a schedule.
         mixed_share: Likewise, the most that are offered mixing.
+
+    Examples:
+        >>> import jax
+        >>> from bda_jax import Batch, algorithms, nets, warps
+        >>> algorithm = algorithms.gmcem(
+        ...     nets.as_classifier(nets.SmallCNN(num_classes=2)),
+        ...     warps.warp_generator(num_classes=2),
+        ...     num_train=100,
+        ...     num_classes=2,
+        ...     synthetic_weight=1.0,
+        ... )
+        >>> key = jax.random.key(0)
+        >>> batch = Batch.of(jax.numpy.zeros((2, 8, 8, 1)), jax.numpy.arange(2))
+        >>> state = jax.jit(algorithm.init)(key, batch)
+        >>> images, label_probs = jax.jit(algorithm.sample)(key, state, batch)
+        >>> label_probs.tolist()  # A sample keeps its real image's label.
+        [[1.0, 0.0], [0.0, 1.0]]
     """
     if not entropy_weight >= 0:
         raise ValueError(f"entropy_weight must be at least 0, given {entropy_weight}")
