@@ -183,7 +183,7 @@ class Learner(NamedTuple):
 
 
 class TrainState(NamedTuple):
-    """Everything that training changes: the step and each model's `Learner`, with no device axis."""
+    """All that training changes: the step and each model's `Learner`. It has no device axis."""
 
     step: Step
     classifier: Learner

@@ -189,7 +189,8 @@ class WeightedPatchSum(SummedPatchKernel):
     Examples:
         >>> import jax.numpy as jnp
         >>> from bda_jax import kernels
-        >>> kernel = kernels.WeightedPatchSum(kernels.RBF(), patch_shape=3, weights=jnp.ones((4, 4)))
+        >>> weights = jnp.ones((4, 4))  # A 6x6 image has 4x4 patches of 3x3 pixels.
+        >>> kernel = kernels.WeightedPatchSum(kernels.RBF(), patch_shape=3, weights=weights)
         >>> kernel.diag(jnp.zeros((2, 6, 6, 1))).shape
         (2,)
     """

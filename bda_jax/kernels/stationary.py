@@ -114,9 +114,9 @@ class RBF(Stationary, init=False):
         >>> import jax.numpy as jnp
         >>> from bda_jax import kernels
         >>> x = jnp.array([[0.0], [1.0]])
-        >>> print(kernels.RBF(variance=2.0)(x, x).round(2))
-        [[2.   1.21]
-         [1.21 2.  ]]
+        >>> covariance = kernels.RBF(variance=2.0)(x, x)
+        >>> print(f"{covariance[0, 0]:.2f} {covariance[0, 1]:.2f}")
+        2.00 1.21
     """
 
     def correlation(self, squared_distance: Array) -> Array:
