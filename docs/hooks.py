@@ -20,6 +20,7 @@ AT_THE_ROOT = {
     "README.md": "index.md",
     "WORKSPACE.md": "contributing.md",
     "CHANGELOG.md": "changelog.md",
+    "benchmarks/README.md": "benchmarks.md",
 }
 LINK = re.compile(r"(?<=\]\()[\w./-]+(?=[#)])")
 TABLE = re.compile(r"^\[Table: .*\]\(([\w./-]+)\)$", re.MULTILINE)

@@ -19,7 +19,7 @@ from launch.data.arrays import Split
 DOCS = Path(__file__).parent
 SAMPLE = dict(np.load(files("launch.data") / "sample" / "fashion_sample.npz"))
 NO_TICKS = {"xticks": [], "yticks": []}
-TROUSER, PULLOVER, SNEAKER, BAG, ANKLE_BOOT = 1, 2, 7, 8, 9
+TROUSER, DRESS, SNEAKER, ANKLE_BOOT = 1, 3, 7, 9
 COLUMNS = 10
 
 
@@ -29,20 +29,21 @@ def images_of(split: str, label: int) -> np.ndarray:
 
 
 def draw_samples(workdir: str) -> None:
-    """Draw the first training image of four classes, and the run's samples of each."""
+    """Draw the first training image of three classes, and the run's samples of each."""
     sampler = predictor.load(workdir).model.sampler
-    classes = np.int32([TROUSER, PULLOVER, SNEAKER, BAG])
+    classes = np.int32([TROUSER, DRESS, ANKLE_BOOT])
     real = np.stack([images_of("train", label)[0] for label in classes])
     sources = Split(real.repeat(COLUMNS, axis=0), classes.repeat(COLUMNS))
     samples = sampler.draw(0, sources).images.reshape(len(classes), COLUMNS, 28, 28)
 
-    figure, (left, right) = plt.subplots(
-        1, 2, figsize=(9, 3.6), width_ratios=[1, COLUMNS], layout="constrained", subplot_kw=NO_TICKS
-    )
-    left.imshow(np.vstack(real), cmap="gray_r")
-    right.imshow(np.block([list(row) for row in samples]), cmap="gray_r")
-    left.set_title("Real")
-    right.set_title("Samples from the learned generator")
+    figure = plt.figure(figsize=(9, 2.7), layout="constrained")
+    panels = figure.subfigures(1, 2, width_ratios=[1, COLUMNS], wspace=0.03)
+    titles = "Real", "Samples from the learned generator"
+    for panel, title, images in zip(panels, titles, (real[:, None], samples), strict=True):
+        panel.suptitle(title)
+        axes = panel.subplots(*images.shape[:2], subplot_kw=NO_TICKS)
+        for axis, image in zip(axes.flat, images.reshape(-1, 28, 28), strict=True):
+            axis.imshow(image, cmap="gray_r", vmin=0, vmax=255)
     figure.savefig(DOCS / "learned_samples.png", dpi=90)
 
 
@@ -56,16 +57,18 @@ def draw_patch_responses() -> None:
 
     layers = [gp.GridLayer(num_inducing=64, patch_size=5, lengthscale=0.8)]
     model = gp.tick_grid(jax.random.key(0), images, layers, grid_size=3, num_classes=2)
-    posterior = heads.sparse_gp(model, images, labels, ridges=[0.1]).posterior
-    maps = posterior.patch_responses(np.float32(test / 255))[..., 1]
+    fit = heads.sparse_gp(model, images, labels)
+    responses = jax.jit(fit.posterior.patch_responses)(np.float32(test / 255))[..., 1]
+    is_boot = responses.mean(axis=(1, 2)) > 0
+    maps = responses - responses.mean(axis=0)  # Or the blank background would dominate.
 
     figure, axes = plt.subplots(
         2, COLUMNS, figsize=(9, 2.15), layout="constrained", subplot_kw=NO_TICKS
     )
     limit = np.quantile(abs(maps), 0.995)
-    for (above, below), image, response in zip(axes.T, test, maps, strict=True):
+    for (above, below), image, response, boot in zip(axes.T, test, maps, is_boot, strict=True):
         above.imshow(image, cmap="gray_r")
-        above.set_title("Boot" if response.mean() > 0 else "Sneaker", fontsize=10)
+        above.set_title("Boot" if boot else "Sneaker", fontsize=10)
         below.imshow(response, cmap="RdBu_r", vmin=-limit, vmax=limit)
     axes[0, 0].set_ylabel("Image")
     axes[1, 0].set_ylabel("Patches")
