@@ -1,1 +1,1 @@
-"""Speed and memory beside GPflow and PyTorch. `python -m benchmarks --help` says how to run."""
+"""The measurements behind the manual's tables. README.md in this folder says how to run them."""

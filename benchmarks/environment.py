@@ -1,23 +1,25 @@
 """What the benchmarks need: the peers' virtual environments, and data of the papers' shapes."""
 
+import os
 import subprocess
 import sys
 import venv
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from benchmarks.turns import ROOT
 
 REQUIREMENTS = {
     "gpflow": ["gpflow==2.11.2", "tensorflow==2.19.*", "tf-keras==2.19.*", "setuptools<80"],
-    "torch": ["torch==2.13.0", "numpy", "pillow", "transformers>=5,<6", "onnx", "onnxruntime"],
+    "torch": ["torch==2.13.0", "numpy"],
 }
 
 
 def peer_python(peer: str) -> str:
-    """The Python of the peer's own environment, which is installed on first use."""
+    """Return `GPFLOW_PYTHON` or `TORCH_PYTHON`, or else install an environment for the peer."""
+    if given := os.environ.get(f"{peer.upper()}_PYTHON"):
+        return given
     folder = ROOT / f".venv-{peer}"
     python, installed = folder / "bin" / "python", folder / "installed"
     if not installed.exists():
@@ -26,16 +28,6 @@ def peer_python(peer: str) -> str:
         subprocess.run([python, "-m", "pip", "install", "-q", *REQUIREMENTS[peer]], check=True)
         installed.touch()
     return str(python)
-
-
-def write_photographs(folder: Path, first: int, count: int) -> str:
-    """Class folders of JPEG files, of 224 pixels a side."""
-    sample = np.load(ROOT / "launch" / "data" / "sample" / "fashion_sample.npz")
-    for row in range(first, first + count):
-        (own := folder / str(sample["y_train"][row])).mkdir(parents=True, exist_ok=True)
-        image = Image.fromarray(sample["x_train"][row].squeeze()).resize((224, 224))
-        image.convert("RGB").save(own / f"{row}.jpg")
-    return str(folder)
 
 
 def write_data(folder: Path) -> tuple[str, str]:

@@ -1,12 +1,10 @@
-"""Fit an exact patch-sum GP to convergence, here and in GPflow, and print a Markdown table.
+"""Fit an exact patch-sum GP to convergence, here and in GPflow.
 
 The target is a garment's area in pixels, from its image at half the size. Each side runs in a
 process of its own, and fits twice: the first fit includes compiling.
 """
 
-import argparse
 import json
-import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -103,39 +101,6 @@ def timed(fit: Fit) -> dict[str, Any]:
     return {"seconds": seconds, "found": found, "steps": steps}
 
 
-def run(python: str, **settings: Any) -> dict[str, Any]:
-    command = [python, "-m", "benchmarks.gp_fit", "--side", json.dumps(settings)]
-    return json.loads(subprocess.check_output(command, cwd=ROOT, text=True).splitlines()[-1])
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.gp_fit", description=__doc__)
-    parser.add_argument("--gpflow-python", help="a Python with GPflow, to install none")
-    parser.add_argument("--side", type=json.loads, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if (side := options.side) is not None:
-        print(json.dumps(timed(theirs(**side) if "dtype" in side else ours(**side))))
-        return
-
-    from benchmarks.environment import peer_python
-
-    python, (start, _) = options.gpflow_python or peer_python("gpflow"), ours(steps=0)()
-    sides = {
-        "`ExactGP.fit`": (sys.executable, {}),
-        "GPflow's defaults": (python, {"dtype": "float64", "xla": False, "start": None}),
-        "GPflow, float32, XLA, our start": (
-            python,
-            {"dtype": "float32", "xla": True, "start": start},
-        ),
-    }
-    print("| Side | First fit, CPU seconds | Second fit | Steps | Log evidence |")
-    print("|---|---|---|---|---|")
-    for name, (interpreter, settings) in sides.items():
-        result = run(interpreter, **settings)
-        seconds = " | ".join(f"{each:.1f}" for each in result["seconds"])
-        evidence = log_evidence(**result["found"])
-        print(f"| {name} | {seconds} | {result['steps']} | {evidence:.3f} |", flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    settings = json.loads(sys.argv[1])
+    print(json.dumps(timed(theirs(**settings) if settings else ours())))

@@ -1,38 +1,37 @@
-"""Plays the labeller on five sets, balanced and skewed, and plots the error against the labels.
-
-    python -m benchmarks.labelling --trashnet=FOLDER --breastmnist=FILE.npz --plot=FILE.png
+"""Ways to choose the images to label, compared by the error that their labels give.
 
 Each round adds as many labels as there are classes. The GP is `pretrained_tick`'s, with the pool
 and without `rare_patches`. So that its hundreds of fits share one kernel matrix, tokens are
 standardised by the whole pool.
 """
 
+import functools
+from pathlib import Path
+
 import numpy as np
-from matplotlib.figure import Figure
+import scipy
 from sklearn.cluster import KMeans
 
-from bda_jax import heads
+from bda_jax.gp.exact import moments
 from bda_jax.heads import tokens as token_head
-from bda_jax.heads.batches import in_batches, in_tiles
+from bda_jax.heads.batches import in_tiles
 from bda_jax.heads.evidence import maximise_evidence
 from bda_jax.heads.exact import exact_fit
 from bda_jax.heads.fit import Fit, Labelling
 from bda_jax.heads.observations import Direct
-from bda_jax.heads.pool import can_guide, self_trained
+from bda_jax.heads.pool import SelfTrained, can_guide, self_trained
 from bda_jax.kernels import Kernel, TokenKernel
-from benchmarks import few_labels
-from launch.configs import pretrained
-from launch.experiments.comparison import markdown
+from benchmarks.samples import SEEDS, Sample, flat, sample_of
+from benchmarks.tables import Rows, Run, Table, grouped, having, jobs_of, mean_and_error
 from launch.features.encoders import encoder_of
 from launch.inference import suggestions
 from launch.inference.pool import Pool
 from launch.label_page.draws import RANDOM_EVERY
 from launch.runs import run
 
-SEEDS, ROUNDS, SKEW = 3, (2, 3, 4, 5), 20
-# A skewed pool of 15 images a class would be labelled whole, so take more of fewer classes.
-few_labels.SETS["cifar100"] = "CIFAR-100, 20 classes", 60, 20
-MOST_CLASSES = 20
+SETS = "CIFAR-10", "TrashNet", "BreastMNIST", "MNIST"
+ROUNDS, SKEW = (2, 3, 4, 5), 20
+"""The rounds after which the error is measured, and a skewed pool's largest ratio of classes."""
 
 
 class Lookup(Kernel):
@@ -66,6 +65,19 @@ class SharedKernel:
             return fit
         rest = self.inputs[np.setdiff1d(pool, rows)]
         return self_trained(fit, gram[own], observations, labelling, rest)
+
+
+def predicted(fit: Fit) -> np.ndarray:
+    """`fit.log_probs` of the whole sample in NumPy, since JAX would compile for each fit's size."""
+    posterior = fit.posterior
+    has_pool = isinstance(posterior, SelfTrained)
+    exact = posterior.labelled if has_pool else posterior
+    spanning = np.vstack([exact.inputs, posterior.landmarks]) if has_pool else exact.inputs
+    gram = exact.prior.kernel.gram
+    cross = gram[spanning[:, 0].astype(int)]
+    whitened = scipy.linalg.solve_triangular(exact.factor, cross[: len(exact.inputs)], lower=True)
+    variance = gram.diagonal() - np.sum(whitened**2, axis=0)
+    return fit.link(*moments(cross.T @ posterior.alpha, variance))
 
 
 def at_random(features, known, count, random):
@@ -106,38 +118,33 @@ def by_typiclust(features, known, count, random):
     return np.array(picks[:count])
 
 
-BASELINE, OURS = "Random, `pretrained_linear`", "`launch.suggest`"
 METHODS = {
-    BASELINE: at_random,
     "Random": at_random,
     "Margin": by_margin,
     "TypiClust": by_typiclust,
     "`launch.label`": as_on_the_page,
-    OURS: suggested,
+    "`launch.suggest`": suggested,
 }
 
 
 class Set:
-    def __init__(self, pool: np.ndarray, test: np.ndarray) -> None:
-        parts = [few_labels.flat(part[:MOST_CLASSES]) for part in (pool, test)]
+    """A sample's tokens, and the kernel that all its fits share."""
+
+    def __init__(self, sample: Sample) -> None:
+        parts = [flat(part) for part in sample]
         images, self.labels = map(np.concatenate, zip(*parts, strict=True))
         self.pool, self.test = np.split(np.arange(len(images)), [len(parts[0].labels)])
-        record = Pool(images, run.choose("pretrained_tick", {"rare_patches": False})).record
+        record = Pool(images, run.choose("pretrained_tick", {})).record
         encoder = encoder_of(record.choice.config, record.task)
         self.tokens = encoder.inputs(images)[np.arange(len(images))].pooled
-        self.summaries = pretrained._summary(self.tokens)
         self.kernel = SharedKernel(self.tokens, self.tokens[self.pool])
 
-    def predictions(self, rows: np.ndarray, pool: np.ndarray, is_linear: bool) -> np.ndarray:
+    def predictions(self, rows: np.ndarray, pool: np.ndarray) -> np.ndarray:
         present, labels = np.unique(self.labels[rows], return_inverse=True)
         if len(present) == 1:
             return present.repeat(len(self.test))
-        if is_linear:
-            fit, inputs = heads.linear_probe(self.summaries[rows], labels), self.summaries
-        else:
-            fit = self.kernel.fit(rows, Labelling.of(rows, labels, None, None), pool)
-            inputs = self.kernel.inputs
-        return present[in_batches(_log_probs, fit, inputs, self.test).argmax(axis=1)]
+        fit = self.kernel.fit(rows, Labelling.of(rows, labels, None, None), pool)
+        return present[predicted(fit)[self.test].argmax(axis=1)]
 
     def drawn_pool(self, is_skewed: bool, seed: int) -> np.ndarray:
         random, count = np.random.RandomState(seed), self.labels.max() + 1
@@ -156,56 +163,29 @@ class Set:
             picks = METHODS[method](features, known, int(labels.max()) + 1, random)
             known[picks] = labels[picks]
             if turn in ROUNDS:
-                guesses = self.predictions(pool[known >= 0], pool, method == BASELINE)
+                guesses = self.predictions(pool[known >= 0], pool)
                 errors.append(
                     100 * np.average(guesses != truth, weights=np.bincount(labels)[truth])
                 )
         return errors
 
 
-def _log_probs(fit, x):
-    return fit.log_probs(x)
+@functools.lru_cache(maxsize=1)
+def _set_of(data: Path, name: str) -> Set:
+    return Set(sample_of(data, name))
 
 
-def plot(errors: np.ndarray, titles: list[str], path: str) -> None:
-    figure = Figure((12, 5), layout="constrained")
-    axes = figure.subplots(2, len(titles), sharex=True)
-    for (column, row), _ in np.ndenumerate(errors[:, :, 0, 0]):
-        for method, curve in zip(METHODS, errors[column, row], strict=True):
-            style = "o-" if "launch" in method else "--"
-            axes[row, column].plot(ROUNDS, curve, style, label=method.replace("`", ""))
-        axes[row, column].set(ylim=0, xticks=ROUNDS, title=titles[column] * (row == 0))
-        axes[row, 0].set_ylabel(f"Error %, {['balanced', f'{SKEW} to 1'][row]}")
-        axes[1, column].set_xlabel("Labels a class")
-    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
-    figure.savefig(path, dpi=80)
+def mean_error(data: Path, name: str, is_skewed: bool, method: str, seed: int) -> dict[str, float]:
+    return {"error": np.mean(_set_of(data, name).errors(method, is_skewed, seed))}
 
 
-def report(errors: np.ndarray, path: str) -> None:
-    """`errors` is [set, skew, method, round], and a ratio is a geometric mean over the baseline."""
-    titles = [title for title, *_ in few_labels.SETS.values()]
-    plot(errors, titles, path)
-    logs, rows = np.log(errors / errors[:, :, :1]), [["", "All", "Balanced", "Skewed", *titles]]
-    for method, own in zip(METHODS, np.moveaxis(logs, 2, 0), strict=True):
-        means = own.mean(), *own.mean(axis=(0, 2)), *own.mean(axis=(1, 2))
-        rows.append([method, *(f"{ratio:.2f}" for ratio in np.exp(means))])
-    print(markdown(rows))
+def _rows(runs: list[Run]) -> Rows:
+    rows = [["Data", *METHODS]]
+    for (name, is_skewed), own in grouped(runs, "name", "is_skewed").items():
+        cells = (mean_and_error(having(own, method=method), "error") for method in METHODS)
+        rows.append([f"{name}, skewed" if is_skewed else name, *cells])
+    return rows
 
 
-def main() -> None:
-    parser = few_labels.parser_of("labelling", __doc__)
-    parser.add_argument("--plot", default="labelling.png")
-    options, errors = parser.parse_args(), []
-    for name in few_labels.SETS:
-        data = Set(**few_labels.chosen_images(name, getattr(options, name)))
-        runs = [
-            [[data.errors(method, is_skewed, seed) for seed in range(SEEDS)] for method in METHODS]
-            for is_skewed in (False, True)
-        ]
-        errors.append(np.mean(runs, axis=2))
-        print(name, errors[-1].round(2).tolist(), flush=True)
-    report(np.array(errors), options.plot)
-
-
-if __name__ == "__main__":
-    main()
+_JOBS = jobs_of(name=SETS, is_skewed=(False, True), method=METHODS, seed=SEEDS)
+TABLES = {"choosing_labels": Table(_JOBS, mean_error, _rows)}

@@ -1,4 +1,7 @@
-"""Checks the default device's numbers against float64 on the CPU, and fails if they are far."""
+"""Check the default device's numbers against float64 on the CPU, and fail if they are far.
+
+python -m benchmarks.precision mnist.npz
+"""
 
 import sys
 from collections.abc import Callable
@@ -49,7 +52,7 @@ def _generator_errors(dtype: Any) -> list[float]:
 
 
 def main(data: str) -> None:
-    images = np.load(data)["x_train"][:256].astype(np.float32) / 127.5 - 1
+    images = np.load(data)["x_train"][:256].reshape(-1, 28, 28, 1).astype(np.float32) / 127.5 - 1
     dtype = jnp.bfloat16 if devices.has_accelerator() else jnp.float32
     checks = {
         "TICK layer, 1,000 inducing patches": (_gp_errors(images, 1, 1000), 1e-2),

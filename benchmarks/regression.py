@@ -1,13 +1,9 @@
 """`pretrained_regression` beside ridge probes, on two sets of counted cells.
 
-    python -m benchmarks.regression --nuclei=FOLDER --adipocytes=FOLDER
-
-The first folder is `cell nuclei` of github.com/DeepTrackAI/cell_counting_dataset, and the second
-`adipocyte_data` of github.com/ieee8023/countception. Each draw labels some images at random, and
-is scored on all those of other groups.
+Each draw labels some images at random, and is scored on all those of other groups.
 """
 
-import argparse
+import functools
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,14 +14,13 @@ from sklearn.linear_model import RidgeCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+from benchmarks.tables import Rows, Run, Table, grouped, jobs_of, mean, mean_and_error
 from launch import configs
 from launch.data import in_memory, targets
 from launch.data.arrays import Raw, Source
 from launch.estimator import ImageRegressor
-from launch.experiments.comparison import markdown, summary
 from launch.features import encoders
 from launch.runs import run
-from launch.runtime import console, devices
 from launch.workdir.record import Record
 
 SIZES = 10, 30, 100
@@ -60,14 +55,19 @@ def adipocytes(folder: Path) -> Counted:
     return Counted(files, np.array(counts), np.array([file.name.split("_")[1] for file in files]))
 
 
-def _images_and_tokens(counted: Counted) -> tuple[np.ndarray, np.ndarray]:
+SETS = {"Nuclei": nuclei, "Adipocytes": adipocytes}
+
+
+@functools.cache
+def _prepared(data: Path, name: str) -> tuple[Counted, np.ndarray, np.ndarray]:
     """Prepare the images once, as the config does. Every fit finds their tokens in the cache."""
+    counted = SETS[name](data / name.lower())
     raw = Raw(in_memory.gathered(counted.files), counted.counts, "The images")
     source = targets.with_targets(Source({"train": raw}))
     data = targets.load(configs.named(CONFIG, data=in_memory.NAME), source, None)
     record = Record.new(run.choose(CONFIG, {}), data.description)
     encoder, images = encoders.encoder_of(record.choice.config, record.task), data.train.images
-    return images, np.float32(encoder.inputs(images)[np.arange(len(images))])
+    return counted, images, np.float32(encoder.inputs(images)[np.arange(len(images))])
 
 
 def _probe(tokens: np.ndarray, counts: np.ndarray, train: np.ndarray) -> np.ndarray:
@@ -78,52 +78,29 @@ def _probe(tokens: np.ndarray, counts: np.ndarray, train: np.ndarray) -> np.ndar
     return probe.fit(features[train], counts[train]).predict(features)
 
 
-def _draws(counted: Counted, images: np.ndarray, tokens: np.ndarray, size: int) -> np.ndarray:
-    """For each draw: the probes' and the GP's mean absolute errors, the coverage and the width."""
-    _, counts, groups = counted
-    scores = []
-    for draw in range(DRAWS):
-        train = np.random.RandomState([size, draw]).permutation(len(counts))[:size]
-        test = ~np.isin(groups, groups[train])
-        model = ImageRegressor().fit(images[train], counts[train], groups[train])
-        values = [_probe(x, counts, train)[test] for x in (tokens[:, -1:], tokens)]
-        values.append(model.predict(images[test]))
-        lower, upper = model.predict_interval(images[test]).T
-        is_covered = (lower <= counts[test]) & (counts[test] <= upper)
-        errors = np.abs(np.array(values) - counts[test]).mean(axis=1)
-        scores.append([*errors, 100 * is_covered.mean(), np.mean(upper - lower)])
-    return np.array(scores)
+def scores(data: Path, name: str, size: int, seed: int) -> dict[str, float]:
+    """Return each method's mean absolute error, and the GP's intervals' coverage and width."""
+    (_, counts, groups), images, tokens = _prepared(data, name)
+    train = np.random.RandomState([size, seed]).permutation(len(counts))[:size]
+    test = ~np.isin(groups, groups[train])
+    model = ImageRegressor().fit(images[train], counts[train], groups[train])
+    values = {
+        "last_layer": _probe(tokens[:, -1:], counts, train)[test],
+        "four_layers": _probe(tokens, counts, train)[test],
+        "gp": model.predict(images[test]),
+    }
+    lower, upper = model.predict_interval(images[test]).T
+    is_covered = (lower <= counts[test]) & (counts[test] <= upper)
+    errors = {method: np.abs(own - counts[test]).mean() for method, own in values.items()}
+    return errors | {"coverage": 100 * is_covered.mean(), "width": np.mean(upper - lower)}
 
 
-def table(counted: Counted) -> str:
-    images, tokens = _images_and_tokens(counted)
-    scores = {str(size): _draws(counted, images, tokens, size) for size in SIZES}
-    scores["All"] = np.mean([*scores.values()], axis=0)
-    rows = [["Labels", "Probe", "Probe, four layers", "GP", "Below probe", "Coverage %", "Width"]]
-    for size, draws in scores.items():
-        probe, layers, gp, coverage, width = draws.T
-        errors = [summary(x.tolist(), 1) for x in (probe, layers, gp)]
-        gain = f"{1 - gp.mean() / probe.mean():.0%}"
-        rows.append([size, *errors, gain, summary(coverage.tolist(), 1), f"{width.mean():.0f}"])
-    return markdown(rows)
+def _rows(runs: list[Run]) -> Rows:
+    rows = [["Data, labels", "Probe", "Probe, four layers", "GP", "Coverage %", "Width"]]
+    for (name, size), own in grouped(runs, "name", "size").items():
+        cells = [mean_and_error(own, x) for x in ("last_layer", "four_layers", "gp", "coverage")]
+        rows.append([f"{name}, {size}", *cells, f"{mean(own, 'width'):.0f}"])
+    return rows
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.regression", description=__doc__)
-    for read in nuclei, adipocytes:
-        parser.add_argument(f"--{read.__name__}", type=Path, help="its folder")
-    options = parser.parse_args()
-    devices.set_up()
-    console.mute()
-    for read in nuclei, adipocytes:
-        if folder := getattr(options, read.__name__):
-            counted = read(folder)
-            print(
-                f"{len(counted.files)} images of {read.__name__} in {len({*counted.groups})} "
-                f"groups, with {counted.counts.mean():.0f} on average and a deviation of "
-                f"{counted.counts.std():.0f}.\n\n{table(counted)}\n"
-            )
-
-
-if __name__ == "__main__":
-    main()
+TABLES = {"counts": Table(jobs_of(name=SETS, size=SIZES, seed=range(DRAWS)), scores, _rows)}

@@ -20,7 +20,7 @@ PAGES = {
     "labelling": ["labelling", "stopping"],
     "performance": ["performance"],
     "pretrained": ["few_labels", "regression", "defects"],
-    "uncertainty": ["uncertainty", "repeats"],
+    "uncertainty": ["uncertainty"],
 }
 """The modules whose `TABLES` a page includes."""
 
@@ -53,5 +53,6 @@ def main(arguments: list[str] | None = None) -> None:
 
 if __name__ == "__main__":
     devices.set_up()
+    devices.allocate_on_demand()  # Some runs are processes of their own.
     console.mute()
     main()

@@ -1,53 +1,39 @@
 """Plays sittings at the labelling page, and compares what it says of its mistakes with the truth.
 
-    python -m benchmarks.stopping --trashnet=FOLDER --magnetic_tile=FOLDER/labels.csv
-
 A sitting has four fifths of a set's sample as its folder, and the rest as new images. It labels as
 the page asks, and ends after a number of labels that is drawn from 80 to 320. The fit is that of
 `benchmarks.labelling`, and the estimates are the page's own. Their design was chosen on the seeds
 from 1,000.
 """
 
-import argparse
-from collections.abc import Iterable
+import functools
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import scipy
 
-from bda_jax.gp.exact import moments
-from bda_jax.heads.fit import Fit, Labelling
-from bda_jax.heads.pool import SelfTrained
+from bda_jax.heads.fit import Labelling
 from bda_jax.metrics import diagnostics
-from benchmarks.labelling import SharedKernel
+from benchmarks.labelling import SharedKernel, predicted
+from benchmarks.samples import SOURCES
+from benchmarks.tables import Rows, Run, Table, grouped, jobs_of, mean
 from launch import configs
 from launch.data import splits
-from launch.experiments.comparison import markdown
 from launch.features.encoders import encoder_of
 from launch.inference import suggestions
 from launch.inference.pool import Pool
 from launch.label_page.draws import RANDOM_EVERY
 from launch.label_page.stopping import Evidence, outlook
 from launch.runs import run
-from launch.runtime import console, devices
 
-# A set's name, the size of its sample, and the most classes in it.
 SETS = {
-    "trashnet": ("TrashNet", 1000, 6),
-    "cifar10": ("CIFAR-10", 700, 10),
-    "cifar100": ("CIFAR-100, 40 classes", 800, 40),
-    "magnetic_tile": ("Magnetic tiles", 600, 6),
+    "TrashNet": (1000, 6),
+    "CIFAR-10": (700, 10),
+    "CIFAR-100": (800, 40),
+    "Magnetic tiles": (600, 6),
 }
-_HEADINGS = [
-    "Set",
-    "Covered",
-    "By random labels alone",
-    "Width over theirs",
-    "Wrong: said / true",
-    "After the checks: said / true",
-    "Stopped too early",
-    "New images: said / random labels / true",
-]
+"""The size of a set's sample, and the most classes in it."""
 _LABELS = 80, 320
 _NEW, _AIM = 0.2, 0.05
 _ROUND = 12
@@ -61,8 +47,9 @@ class Sample(NamedTuple):
     groups: np.ndarray
 
 
-def sample_of(name: str, source: str) -> Sample:
-    _, size, num_classes = SETS[name]
+@functools.lru_cache(maxsize=1)
+def sample_of(data: Path, name: str) -> Sample:
+    (size, num_classes), source = SETS[name], str(data / SOURCES[name])
     train = splits.load(configs.named("pretrained_tick", data=source, near_copies=False)).train
     rows = np.random.RandomState(0).permutation(np.flatnonzero(train.labels < num_classes))[:size]
     images = train.images[rows]
@@ -86,19 +73,6 @@ def labelled(sample: Sample, folder: np.ndarray, count: int) -> tuple[np.ndarray
     return is_labelled, np.arange(len(folder)) < num_drawn
 
 
-def predicted(fit: Fit) -> np.ndarray:
-    """`fit.log_probs` of the whole sample in NumPy, since JAX would compile for each fit's size."""
-    posterior = fit.posterior
-    has_pool = isinstance(posterior, SelfTrained)
-    exact = posterior.labelled if has_pool else posterior
-    spanning = np.vstack([exact.inputs, posterior.landmarks]) if has_pool else exact.inputs
-    gram = exact.prior.kernel.gram
-    cross = gram[spanning[:, 0].astype(int)]
-    whitened = scipy.linalg.solve_triangular(exact.factor, cross[: len(exact.inputs)], lower=True)
-    variance = gram.diagonal() - np.sum(whitened**2, axis=0)
-    return fit.link(*moments(cross.T @ posterior.alpha, variance))
-
-
 def fitted(sample: Sample, folder: np.ndarray, is_labelled: np.ndarray) -> tuple[np.ndarray, ...]:
     """Return which of the sample's guesses are wrong, and the confidence in those of the folder."""
     features, groups = suggestions.standardised(sample.class_tokens[folder]), sample.groups[folder]
@@ -112,9 +86,9 @@ def fitted(sample: Sample, folder: np.ndarray, is_labelled: np.ndarray) -> tuple
     return classes[guesses] != sample.labels, np.exp(quick[np.arange(len(folder)), guesses[folder]])
 
 
-def sitting(sample: Sample, seed: int, until_stop: bool) -> dict[str, float]:
+def sitting(data: Path, name: str, seed: int, until_stop: bool) -> dict[str, float]:
     """Return what the page says at the end of a sitting, and the truth."""
-    random = np.random.RandomState(seed)
+    sample, random = sample_of(data, name), np.random.RandomState(seed)
     is_new = (random.random(len(sample.groups)) < _NEW)[sample.groups]
     folder = random.permutation(np.flatnonzero(~is_new))
     is_asked, is_random = labelled(sample, folder, random.randint(*_LABELS))
@@ -135,52 +109,51 @@ def sitting(sample: Sample, seed: int, until_stop: bool) -> dict[str, float]:
         "covers": said.wrong.low <= wrong <= said.wrong.high,
         "alone_covers": alone.low <= wrong / is_open.sum() <= alone.high,
         "width": (said.wrong.high - said.wrong.low) / is_open.sum() / (alone.high - alone.low),
-        "after": wrong - is_wrong[said.to_check].sum(),
-        "said_after": said.after_check.value,
-        "stops": said.num_needed == 0,
         "stops_early": said.num_needed == 0 and wrong > target,
         "new": new_error,
         "said_new": said.error.value,
-        "alone_new": alone.value,
     }
 
 
-def row_of(title: str, sittings: list[dict[str, float]]) -> list[str]:
-    each = {name: np.array([one[name] for one in sittings], float) for name in sittings[0]}
-    mean = {name: values.mean() for name, values in each.items()}
+def _total(runs: list[Run], figure: str) -> str:
+    return f"{sum(run[figure] for run in runs):.0f}"
+
+
+def _estimate_rows(runs: list[Run]) -> Rows:
+    rows = [
+        [
+            "Data",
+            "Interval holds",
+            "Baseline holds",
+            "Relative width",
+            "Wrong labels: said, true",
+            "New images' error %: said, true",
+        ]
+    ]
+    for (name,), own in grouped(runs, "name").items():
+        rows.append(
+            [
+                name,
+                _total(own, "covers"),
+                _total(own, "alone_covers"),
+                f"{scipy.stats.gmean([run['width'] for run in own]):.2f}",
+                f"{mean(own, 'said'):.0f}, {mean(own, 'wrong'):.0f}",
+                f"{100 * mean(own, 'said_new'):.1f}, {100 * mean(own, 'new'):.1f}",
+            ]
+        )
+    return rows
+
+
+def _stop_rows(runs: list[Run]) -> Rows:
     return [
-        title,
-        f"{each['covers'].sum():.0f} of {len(sittings)}",
-        f"{each['alone_covers'].sum():.0f}",
-        f"{np.exp(np.log(each['width']).mean()):.2f}",
-        f"{mean['said']:.0f} / {mean['wrong']:.0f}",
-        f"{mean['said_after']:.0f} / {mean['after']:.0f}",
-        f"{each['stops_early'].sum():.0f} of {each['stops'].sum():.0f}",
-        f"{mean['said_new']:.1%} / {mean['alone_new']:.1%} / {mean['new']:.1%}",
+        ["Sittings", "Stopped too early", "Last interval holds"],
+        [str(len(runs)), _total(runs, "stops_early"), _total(runs, "covers")],
     ]
 
 
-def report(samples: Iterable[tuple[str, Sample]], count: int, until_stop: bool) -> None:
-    rows, everything = [_HEADINGS], []
-    for name, sample in samples:
-        sittings = [sitting(sample, seed, until_stop) for seed in range(count)]
-        everything += sittings
-        rows.append(row_of(SETS[name][0], sittings))
-    print(markdown([*rows, row_of("All", everything)]))
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.stopping", description=__doc__)
-    for name in SETS:
-        parser.add_argument(f"--{name}", default=name, help="its source, as config.data takes it")
-    parser.add_argument("--sittings", type=int, default=40, help="for each set")
-    parser.add_argument("--until_stop", action="store_true", help="then check what the page asks")
-    options = parser.parse_args()
-    devices.set_up()
-    console.mute()
-    samples = ((name, sample_of(name, getattr(options, name))) for name in SETS)
-    report(samples, options.sittings, options.until_stop)
-
-
-if __name__ == "__main__":
-    main()
+TABLES = {
+    "wrong_label_counts": Table(
+        jobs_of(name=SETS, seed=range(40), until_stop=[False]), sitting, _estimate_rows
+    ),
+    "stopping": Table(jobs_of(name=SETS, seed=range(10), until_stop=[True]), sitting, _stop_rows),
+}

@@ -1,18 +1,23 @@
 """A table of the manual: its runs, the record of those that have finished, and its file."""
 
+import functools
+import itertools
 import json
 import os
 import platform
 import re
+import statistics
 import time
 import tomllib
-from collections.abc import Callable, Sequence
-from importlib import metadata
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
+
 from benchmarks.turns import ROOT
 from launch.experiments.comparison import markdown, summary
+from launch.runtime import devices
 
 Run = dict[str, Any]
 """A job's arguments with the figures that it measured, all of which JSON can hold."""
@@ -33,9 +38,27 @@ class Table(NamedTuple):
     rows: Callable[[list[Run]], Rows]
 
 
+def jobs_of(**choices: Iterable[Any]) -> list[dict[str, Any]]:
+    """Return a job for each combination of the arguments' values. The last varies fastest."""
+    combinations = itertools.product(*choices.values())
+    return [dict(zip(choices, values, strict=True)) for values in combinations]
+
+
+def grouped(runs: list[Run], *arguments: str) -> dict[tuple, list[Run]]:
+    """Return the runs by their values of those arguments, in the order of their first runs."""
+    groups: dict[tuple, list[Run]] = {}
+    for run in runs:
+        groups.setdefault(tuple(run[name] for name in arguments), []).append(run)
+    return groups
+
+
 def having(runs: list[Run], **arguments: Any) -> list[Run]:
     """Return the runs with those arguments."""
     return [run for run in runs if arguments.items() <= run.items()]
+
+
+def mean(runs: list[Run], figure: str) -> float:
+    return statistics.fmean(run[figure] for run in runs)
 
 
 def mean_and_error(runs: list[Run], figure: str, decimals: int = 1) -> str:
@@ -43,7 +66,22 @@ def mean_and_error(runs: list[Run], figure: str, decimals: int = 1) -> str:
     return summary([run[figure] for run in runs], decimals)
 
 
+def means_by(argument: str, heading: str, /, **headings: str) -> Callable[[list[Run]], Rows]:
+    """Return a `Table.rows` of the figures' means, with a row for each value of `argument`."""
+
+    def rows(runs: list[Run]) -> Rows:
+        cells = [
+            [str(value), *(mean_and_error(own, figure) for figure in headings)]
+            for (value,), own in grouped(runs, argument).items()
+        ]
+        return [[heading, *headings.values()], *cells]
+
+    return rows
+
+
 def _processor() -> str:
+    if devices.has_accelerator():
+        return jax.devices()[0].device_kind
     if platform.system() != "Linux":
         return platform.processor()
     details = Path("/proc/cpuinfo").read_text()
@@ -51,11 +89,12 @@ def _processor() -> str:
     return (name[1] if name else platform.machine()) + (" with AVX-512" * ("avx512f" in details))
 
 
+@functools.cache
 def stamp() -> str:
     """Return the versions and the processor, which all of a table's runs share."""
     # An editable install keeps the version that it was installed with.
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
-    return f"bda_jax {version}, JAX {metadata.version('jax')}, {_processor()}"
+    return f"bda_jax {version}, JAX {jax.__version__}, {_processor()}"
 
 
 def _cpu_seconds() -> float:

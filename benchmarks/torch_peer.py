@@ -1,7 +1,6 @@
-"""The same models in PyTorch, channels-last, and in bfloat16 where the device multiplies it."""
+"""`cifar100_gmcem`'s step in PyTorch, channels-last, in float32 or bfloat16."""
 
 import itertools
-import math
 from collections.abc import Callable
 
 import numpy as np
@@ -14,70 +13,15 @@ from benchmarks.worker import Work, serve
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 HAS_BFLOAT16 = ON_GPU or torch.cpu._is_avx512_bf16_supported()
-BATCH, CLASSES, NOISE = 100, 100, 100
+CLASSES, NOISE = 100, 100
 torch.backends.cudnn.benchmark = True
-
-
-def _normalised(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Module:
-    convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
-    return nn.Sequential(convolution, nn.BatchNorm2d(outputs))
-
-
-class Block(nn.Module):
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__()
-        stride = outputs // inputs
-        self.residual = nn.Sequential(
-            _normalised(inputs, outputs, 3, stride), nn.ReLU(True), _normalised(outputs, outputs, 3)
-        )
-        self.shortcut = _normalised(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
-
-    def forward(self, maps: Tensor) -> Tensor:
-        return (self.residual(maps) + self.shortcut(maps)).relu_()
-
-
-def resnet18() -> nn.Module:
-    widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
-    stem = _normalised(3, 64, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)
-    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, CLASSES)
-    return nn.Sequential(*stem, *map(Block, widths, widths[1:]), *head)
-
-
-def authenticator_network() -> nn.Module:
-    layers: list[nn.Module] = []
-    for inputs, outputs, stride in (3, 32, 2), (32, 64, 1), (64, 128, 2), (128, 256, 1):
-        layers += nn.Conv2d(inputs, outputs, 3, stride, 1), nn.LeakyReLU(0.3, True), nn.Dropout(0.3)
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(256 * 8 * 8, 1))
-
-
-class Generator(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.embedding = nn.Embedding(CLASSES, NOISE)
-        self.dense = nn.Sequential(
-            nn.Linear(NOISE, 1024), nn.ReLU(True), nn.Linear(1024, 8 * 8 * 128), nn.ReLU(True)
-        )
-        layers: list[nn.Module] = []
-        for inputs, outputs in (128, 256), (256, 128):
-            layers += (
-                nn.Upsample(scale_factor=2),
-                nn.Conv2d(inputs, outputs, 5, 1, 2),
-                nn.ReLU(True),
-            )
-        self.convolutions = nn.Sequential(*layers, nn.Conv2d(128, 3, 2, padding=1))
-
-    def forward(self, count: int) -> tuple[Tensor, Tensor]:
-        labels = torch.randint(CLASSES, (count,), device=DEVICE)
-        features = self.dense(torch.randn(count, NOISE, device=DEVICE) * self.embedding(labels))
-        maps = self.convolutions(features.view(count, 8, 8, 128).permute(0, 3, 1, 2))
-        return maps[:, :, 1:, 1:].float().tanh(), labels
 
 
 def _placed(network: nn.Module) -> nn.Module:
     return network.to(DEVICE, memory_format=torch.channels_last)
 
 
-def _mixed(bfloat16: bool = True) -> torch.autocast:
+def _mixed(bfloat16: bool) -> torch.autocast:
     return torch.autocast(DEVICE, torch.bfloat16, enabled=bfloat16 and HAS_BFLOAT16)
 
 
@@ -85,11 +29,6 @@ def _batch(data: str, size: int) -> tuple[Tensor, Tensor]:
     arrays = np.load(data)
     images = torch.from_numpy(arrays["x_train"][:size]).permute(0, 3, 1, 2) / 127.5 - 1
     return images.to(DEVICE), torch.from_numpy(arrays["y_train"][:size]).long().to(DEVICE)
-
-
-def _classifier() -> tuple[nn.Module, torch.optim.Optimizer]:
-    network = _placed(resnet18())
-    return network, torch.optim.Adadelta(network.parameters(), 1.0, 0.95, 1e-8, weight_decay=2e-4)
 
 
 def _descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
@@ -109,53 +48,6 @@ def _work(step: Callable[[], None]) -> Work:
         torch.cuda.synchronize()
 
     return Work(run, 20, torch.cuda.max_memory_allocated)
-
-
-def plain(data: str) -> Work:
-    (images, labels), (classifier, optimizer) = _batch(data, BATCH), _classifier()
-
-    def step() -> None:
-        with _mixed():
-            loss = functional.cross_entropy(classifier(images), labels)
-        _descend(optimizer, loss)
-
-    return _work(step)
-
-
-def gmcem(data: str, shared: bool) -> Work:
-    """The authors' generator learns from 2 M fresh samples; `shared` reuses the M, as we do."""
-    (images, labels), (classifier, classifier_optimizer) = _batch(data, BATCH), _classifier()
-    generator, authenticator = _placed(Generator()), _placed(authenticator_network())
-    generator_optimizer = torch.optim.Adam(generator.parameters(), 2e-4, (0.5, 0.999), fused=True)
-    authenticator_optimizer = torch.optim.SGD(authenticator.parameters(), 0.01)
-
-    def step() -> None:
-        with _mixed():
-            with torch.set_grad_enabled(shared):
-                samples, sample_labels = generator(BATCH)
-            both = torch.cat([images, samples.detach()])
-            class_loss = functional.cross_entropy(
-                classifier(both), torch.cat([labels, sample_labels])
-            )
-            real, synthetic = authenticator(both).split(BATCH)
-            authenticator_loss = (
-                functional.softplus(-real).mean() + functional.softplus(synthetic).mean()
-            )
-        _descend(classifier_optimizer, class_loss)
-        _descend(authenticator_optimizer, authenticator_loss)
-        with _mixed():
-            if not shared:
-                samples, sample_labels = generator(2 * BATCH)
-            # Detached from frozen networks' weights, the backward pass skips their gradients.
-            for network in classifier, authenticator:
-                network.requires_grad_(False)
-            loss = functional.cross_entropy(classifier(samples), sample_labels)
-            loss = loss + functional.softplus(-authenticator(samples)).mean()
-        _descend(generator_optimizer, loss)
-        for network in classifier, authenticator:
-            network.requires_grad_(True)
-
-    return _work(step)
 
 
 class FastCNN(nn.Module):
@@ -290,52 +182,5 @@ def fast_gmcem(data: str, compiled: bool, bfloat16: bool) -> Work:
     return _work(step)
 
 
-def tick(data: str) -> Work:
-    """`mnist_tick` with whole tensors, for machines where GPflow is absent."""
-    inducing, batch_size, classes = 1000, 128, 10
-    images, labels = _batch(data, batch_size)
-    torch.set_default_device(DEVICE)
-    side = images.shape[2] - 4
-    grid = torch.cartesian_prod(torch.arange(side), torch.arange(side)).float()
-    values = {
-        "patches": torch.rand(inducing, 25),
-        "locations": side * torch.rand(inducing, 2),
-        "weights": torch.ones(side**2),
-        "logs": torch.tensor([0.0, 0.0, math.log(3)]),
-        "mean": torch.zeros(inducing, classes),
-        "factor": torch.eye(inducing).repeat(classes, 1, 1),
-    }
-    optimizer = torch.optim.Adam([v.requires_grad_() for v in values.values()], 1e-3, fused=True)
-
-    def squared_distances(a: Tensor, b: Tensor) -> Tensor:
-        return a.square().sum(-1)[..., None] + b.square().sum(-1)[..., None, :] - 2 * a @ b.mT
-
-    def step() -> None:
-        variance, lengthscale, location_lengthscale = values["logs"].exp()
-
-        def rbf(a: Tensor, b: Tensor) -> Tensor:
-            return torch.exp(squared_distances(a / lengthscale, b / lengthscale) / -2)
-
-        def matern(a: Tensor, b: Tensor) -> Tensor:
-            r = (3 * squared_distances(a, b)).clamp(min=1e-12).sqrt() / location_lengthscale
-            return variance * (1 + r) * torch.exp(-r)
-
-        x = functional.unfold((images + 1) / 2, 5).mT
-        z, places, w = values["patches"], values["locations"], values["weights"] / side**2
-        kuu = rbf(z, z) * matern(places, places) + 1e-3 * torch.eye(inducing)
-        kuf = (rbf(x, z) * (w[:, None] * matern(grid, places))).sum(1).T
-        kff = (rbf(x, x) * (w[:, None] * w * matern(grid, grid))).sum((1, 2))
-        a = torch.linalg.solve_triangular(torch.linalg.cholesky_ex(kuu)[0], kuf, upper=False)
-        mean, factor = values["mean"], values["factor"].tril()
-        spread = (kff - a.square().sum(0) + (factor.mT @ a).square().sum(1)).T.sqrt()
-        logits = a.T @ mean + spread * torch.randn(16, batch_size, classes)
-        log_det = factor.diagonal(dim1=1, dim2=2).abs().log().sum()
-        kl = (mean.square().sum() + factor.square().sum() - mean.numel()) / 2 - log_det
-        loss = functional.cross_entropy(logits.flatten(0, 1), labels.repeat(16))
-        _descend(optimizer, loss + kl / 60_000)
-
-    return _work(step)
-
-
 if __name__ == "__main__":
-    serve(plain, gmcem, fast_gmcem, tick)
+    serve(fast_gmcem)

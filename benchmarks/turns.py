@@ -25,7 +25,6 @@ class Side(NamedTuple):
 class Timing(NamedTuple):
     seconds: list[float]
     peak_bytes: int
-    operations: float | None
 
     @property
     def median(self) -> float:
@@ -37,13 +36,14 @@ class Timing(NamedTuple):
 
 
 class _Worker:
-    def __init__(self, side: Side, stack: contextlib.ExitStack) -> None:
+    def __init__(self, side: Side, cache: Path, stack: contextlib.ExitStack) -> None:
         self._log = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
         module, settings = f"benchmarks.{side.module}", json.dumps(side.settings)
         self._process = subprocess.Popen(
             [side.python, "-m", module, side.case, settings],
             cwd=ROOT,
-            env=os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
+            env=os.environ
+            | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "BDA_JAX_CACHE": str(cache)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -53,8 +53,8 @@ class _Worker:
         stack.enter_context(self._process)
         stack.callback(self._process.kill)
 
-    def send(self, request: str) -> None:
-        print(request, file=self._process.stdin)
+    def begin_turn(self) -> None:
+        print(file=self._process.stdin)
 
     def receive(self) -> Any:
         if answer := self._process.stdout.readline():
@@ -62,24 +62,18 @@ class _Worker:
         self._log.seek(0)
         raise SystemExit(f"{self._process.args} failed:\n{self._log.read()[-3000:]}")
 
-    def ask(self, request: str) -> Any:
-        self.send(request)
-        return self.receive()
 
-
-def take_turns(sides: Mapping[str, Side], rounds: int) -> dict[str, Timing]:
+def take_turns(sides: Mapping[str, Side], rounds: int, cache: Path) -> dict[str, Timing]:
     """All sides compile and warm up together. Then one runs at a time."""
     with contextlib.ExitStack() as stack:
-        workers = {name: _Worker(side, stack) for name, side in sides.items()}
+        workers = {name: _Worker(side, cache, stack) for name, side in sides.items()}
         for worker in workers.values():
-            worker.send("turn")
+            worker.begin_turn()
         for worker in workers.values():
             worker.receive()
         turns: dict[str, list] = {name: [] for name in workers}
         for _ in range(rounds):
             for name, worker in workers.items():
-                turns[name].append(worker.ask("turn"))
-        return {
-            name: Timing([s for s, _ in turns[name]], turns[name][-1][1], worker.ask("operations"))
-            for name, worker in workers.items()
-        }
+                worker.begin_turn()
+                turns[name].append(worker.receive())
+        return {name: Timing([s for s, _ in own], own[-1][1]) for name, own in turns.items()}

@@ -15,19 +15,15 @@ class Work(NamedTuple):
     run: Callable[[], object]
     count: float = 1
     peak_bytes: Callable[[], int | None] = lambda: None
-    operations: Callable[[], float | None] = lambda: None
 
 
 def serve(*cases: Callable[..., Work]) -> None:
-    """Set up the case that the arguments name, then answer each line: "turn" or "operations"."""
+    """Set up the case that the arguments name, then time a turn for each line of input."""
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Libraries print to standard output too.
     name, settings = sys.argv[1], json.loads(sys.argv[2])
     work = {case.__name__: case for case in cases}[name](**settings)
-    for request in sys.stdin:
-        if request.strip() == "operations":
-            print(json.dumps(work.operations()), file=answers)
-            continue
+    for _ in sys.stdin:
         start = time.perf_counter()
         work.run()
         seconds = (time.perf_counter() - start) / work.count

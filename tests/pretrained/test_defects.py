@@ -10,12 +10,12 @@ import jax
 import numpy as np
 import pytest
 from PIL import Image
+from safetensors.numpy import load_file, save_file
 from sklearn.base import is_outlier_detector
 
 from bda_jax import heads, kernels, nets
 from bda_jax.heads import support
 from bda_jax.kernels import rare_patches
-from benchmarks import rounding
 from launch import audit, evaluate, export, predict, predictor, suggest
 from launch.configs import named
 from launch.data import splits
@@ -175,10 +175,21 @@ def test_the_kernel_passes_smoothly_through_a_change_of_the_rarest_patches(token
     assert largest_step(kernel) < largest_step(kernel.replace(is_continuous=False)) / 3
 
 
+def write_permuted(original, folder):
+    """Write a copy of a DINOv2 with the hidden units of each block's MLP in another order."""
+    shutil.copytree(original, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    arrays, random = load_file(original / "model.safetensors"), np.random.RandomState(0)
+    for mlp in [name.removesuffix("fc1.bias") for name in sorted(arrays) if "fc1.bias" in name]:
+        order = random.permutation(len(arrays[f"{mlp}fc1.bias"]))
+        for name, axis in ("fc1.bias", 0), ("fc1.weight", 0), ("fc2.weight", 1):
+            arrays[mlp + name] = np.take(arrays[mlp + name], order, axis)
+    save_file(arrays, folder / "model.safetensors")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["pretrained_tick", "pretrained_anomaly"])
 def test_the_order_of_a_backbones_sums_moves_no_prediction(name, backbone, tmp_path):
-    rounding.write_permuted(backbone, tmp_path / "permuted")
+    write_permuted(backbone, tmp_path / "permuted")
     labels = np.arange(120) % 3
     images = np.uint8(np.clip(200 * marked(labels)[0], 0, 255))
     found = []
