@@ -17,7 +17,17 @@ from bda_jax.heads.batches import in_batches
 from bda_jax.kernels.rare_patches import unit
 from bda_jax.metrics.diagnostics import auroc
 from benchmarks.samples import SEEDS, SOURCES
-from benchmarks.tables import Rows, Run, Table, grouped, jobs_of, mean_and_error, means_by
+from benchmarks.tables import (
+    Rows,
+    Run,
+    Table,
+    grouped,
+    having,
+    jobs_of,
+    mean,
+    mean_and_error,
+    means_by,
+)
 from launch import configs
 from launch.configs.choice import Choice
 from launch.data import sources, splits
@@ -91,10 +101,11 @@ def classified(data: Path, count: int, has_rare_patches: bool, seed: int) -> dic
 
 
 def _classified_rows(runs: list[Run]) -> Rows:
-    rows = [["Labels per class", "Rare patches", "Balanced error %", "Peak on the defect %"]]
-    for (count, has_rare_patches), own in grouped(runs, "count", "has_rare_patches").items():
-        cells = (mean_and_error(own, figure, 0) for figure in ("error", "peak_on_defect"))
-        rows.append([str(count), "Yes" if has_rare_patches else "No", *cells])
+    rows = [["Labels per class", "Error % without", "With rare patches", "Peak on the defect %"]]
+    for (count,), own in grouped(runs, "count").items():
+        pooled, rare = (having(own, has_rare_patches=x) for x in (False, True))
+        errors = (mean_and_error(side, "error", 0) for side in (pooled, rare))
+        rows.append([str(count), *errors, f"{mean(rare, 'peak_on_defect'):.0f}"])
     return rows
 
 

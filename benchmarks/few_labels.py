@@ -6,7 +6,17 @@ import numpy as np
 
 from bda_jax import metrics
 from benchmarks.samples import SEEDS, draw_of, flat
-from benchmarks.tables import Rows, Run, Table, grouped, having, jobs_of, mean, mean_and_error
+from benchmarks.tables import (
+    Rows,
+    Run,
+    Table,
+    grouped,
+    having,
+    jobs_of,
+    mean,
+    mean_and_error,
+    means_by,
+)
 from launch.estimator import ImageClassifier
 
 TASKS = (
@@ -20,6 +30,7 @@ TASKS = (
 )
 """A set, and its labels of each class."""
 CONFIGS = "pretrained_linear", "pretrained_tick"
+_POOL_LABELS, _POOL_IMAGES = 5, 80
 
 
 def scores(data: Path, name: str, count: int, config: str, seed: int) -> dict[str, float]:
@@ -44,9 +55,26 @@ def _rows(runs: list[Run]) -> Rows:
     return [*rows, ["Geometric mean", *(f"{x:.1f}" for x in errors), *(f"{x:.3f}" for x in nlpds)]]
 
 
+def unlabelled_images(data: Path, name: str, seed: int) -> dict[str, float]:
+    """Return the error with few labels alone, and with unlabelled images of every class too."""
+    pool, test = draw_of(data, name, seed)
+    train, more = flat(pool[:, :_POOL_LABELS]), flat(pool[:, _POOL_LABELS:][:, :_POOL_IMAGES])
+    images = np.concatenate([train.images, more.images])
+    labels = np.append(train.labels, np.full(len(more.labels), -1))
+    fits = {"alone": train, "with_pool": (images, labels)}
+    return {kind: 100 * (1 - ImageClassifier().fit(*x).score(*test)) for kind, x in fits.items()}
+
+
 _JOBS = [
     {"name": name, "count": count} | job
     for name, count in TASKS
     for job in jobs_of(config=CONFIGS, seed=SEEDS)
 ]
-TABLES = {"few_labels": Table(_JOBS, scores, _rows)}
+TABLES = {
+    "few_labels": Table(_JOBS, scores, _rows),
+    "unlabelled_images": Table(
+        jobs_of(name=["CIFAR-10", "TrashNet", "BreastMNIST", "MNIST"], seed=SEEDS),
+        unlabelled_images,
+        means_by("name", "Data", alone="Error %, labels alone", with_pool="With unlabelled images"),
+    ),
+}

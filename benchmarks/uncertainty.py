@@ -18,7 +18,7 @@ from launch.estimator import ImageClassifier
 SETS = "CIFAR-10", "TrashNet", "BreastMNIST", "MNIST"
 _WITH_MANY_CLASSES = "CIFAR-10", "TrashNet", "MNIST"
 LABELS_PER_CLASS = 30
-_RARE_LABELS, _POOL_LABELS, _POOL_IMAGES = 3, 5, 80
+_RARE_LABELS = 3
 _MAX_ERROR, _DECISION_LABELS, _DECISION_DRAWS = 0.05, 300, 20
 
 
@@ -134,18 +134,6 @@ def rare_classes(data: Path, name: str, seed: int) -> dict[str, float]:
     return _percentages(**figures)
 
 
-def unlabelled_images(data: Path, name: str, seed: int) -> dict[str, float]:
-    """Return the error with few labels alone, and with unlabelled images of every class too."""
-    pool, test = draw_of(data, name, seed)
-    train, more = flat(pool[:, :_POOL_LABELS]), flat(pool[:, _POOL_LABELS:][:, :_POOL_IMAGES])
-    images = np.concatenate([train.images, more.images])
-    labels = np.append(train.labels, np.full(len(more.labels), -1))
-    return _percentages(
-        alone=1 - _recalls(ImageClassifier().fit(*train), test).mean(),
-        with_pool=1 - _recalls(ImageClassifier().fit(images, labels), test).mean(),
-    )
-
-
 _CLAIM_ROWS = means_by(
     "name",
     "Data",
@@ -191,10 +179,5 @@ TABLES = {
             equal_recall="Recall % with `equal_recall`",
             equal_error="Error % with it",
         ),
-    ),
-    "unlabelled_images": Table(
-        jobs_of(name=SETS, seed=SEEDS),
-        unlabelled_images,
-        means_by("name", "Data", alone="Error %, labels alone", with_pool="With unlabelled images"),
     ),
 }
