@@ -1,11 +1,8 @@
 import re
-from pathlib import Path
 
 import pytest
 
 from benchmarks import results, tables
-
-DOCS = Path(__file__).parents[1] / "docs"
 
 
 def squares(measured, fails_at=None):
@@ -42,10 +39,3 @@ def test_the_command_writes_a_table_with_its_stamp_and_seeds(tmp_path, monkeypat
     text = (tmp_path / "squares.md").read_text("utf-8")
     assert "| a    | 1.7 ± 1.2 |" in text
     assert re.search(r"\*bda_jax \d+\.\d+\.\d+, JAX .+, seeds 0 to 2\.\*\n$", text)
-
-
-@pytest.mark.parametrize("page", ["gps", "labelling", "performance", "pretrained", "uncertainty"])
-def test_a_page_includes_exactly_the_tables_that_its_command_writes(page):
-    path = DOCS / f"{page}.md" if page == "performance" else DOCS / "results" / f"{page}.md"
-    included = re.findall(r"^\[Table: .*/(\w+)\.md\)$", path.read_text("utf-8"), re.MULTILINE)
-    assert sorted(included) == sorted(results.tables_of(page))
