@@ -16,6 +16,7 @@ nav:
       - "Tutorial: your own photographs": tutorials/own_photographs.md
       - data.md
       - pretrained.md
+      - any_backbone.md
       - predictions.md
       - uncertainty.md
       - labelling.md
@@ -37,6 +38,7 @@ nav:
       - results/uncertainty.md
       - results/labelling.md
       - performance.md
+      - benchmarks.md
   - The project:
       - changelog.md
       - contributing.md

@@ -22,7 +22,8 @@ AT_THE_ROOT = {
     "CHANGELOG.md": "changelog.md",
     "benchmarks/README.md": "benchmarks.md",
 }
-LINK = re.compile(r"(?<=\]\()[\w./-]+(?=[#)])")
+LINK = re.compile(r"(?<=\]\()[\w./-]+(?=#|\)(?!`))")
+"""A link's target, unless the link is only quoted as code."""
 TABLE = re.compile(r"^\[Table: .*\]\(([\w./-]+)\)$", re.MULTILINE)
 """A line that only links to a file of results. The site shows that file in its place."""
 
