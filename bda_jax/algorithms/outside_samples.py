@@ -1,4 +1,4 @@
-"""An outside generator's labelled samples, with the E-step that infers their true labels."""
+"""An outside generator's labelled samples, with the E-step that infers which labels are true."""
 
 from typing import Any
 
@@ -25,12 +25,11 @@ from bda_jax.interfaces import (
 _EM_ITERATIONS = 20
 _FEWEST_LABELS = 16
 _MOMENTUM = 0.9
-_TEMPERATURE = 0.5
 _LEAST_RATE = 1e-3
 _INITIAL_RATE = 0.99
 """A classifier that knows nothing leaves EM where it starts, and labels must earn their trust."""
 _USABLE_RATES = 0.7, 0.95
-"""Between these the samples' weight falls to 0. A classifier that labels them alone goes astray."""
+"""Between these the samples' weight falls to 0: those left would only echo the classifier."""
 
 
 def label_posterior(log_probs: Float[Array, "B K"], labels: Labels, rate: Scalar) -> LabelProbs:
@@ -43,6 +42,10 @@ def label_posterior(log_probs: Float[Array, "B K"], labels: Labels, rate: Scalar
     return jax.nn.softmax(log_probs + jnp.log((1 - rate) * is_given + rate / num_classes))
 
 
+def _given_probs(log_probs: Float[Array, "B K"], labels: Labels) -> Float[Array, " B"]:
+    return jnp.exp(jnp.take_along_axis(log_probs, labels[:, None], axis=1)[:, 0])
+
+
 def random_label_rate(
     log_probs: Float[Array, "B K"],
     labels: Labels,
@@ -53,7 +56,7 @@ def random_label_rate(
     axis_name: str | None = None,
 ) -> Scalar:
     """Return the e that maximises sum_n log((1 - e) p(y_n | x_n) + e / K), by EM from `start`."""
-    given = jnp.exp(jnp.take_along_axis(log_probs, labels[:, None], axis=1)[:, 0])
+    given = _given_probs(log_probs, labels)
     if axis_name is not None:
         # One round trip between the devices, in place of one for each iteration.
         given, mask = jax.lax.all_gather((given, mask), axis_name, tiled=True)
@@ -82,7 +85,7 @@ def _replaced(batch: Batch, samples: Batch, is_replaced: Bool[Array, " B"]) -> B
     )
     partners = batch.partners
     if partners is not None:
-        # A row's partner is of the real image's class, which a sample may turn out not to have.
+        # A row's partner is of the real image's class, which a sample need not have.
         same_class = pick(labels == batch.labels, partners.same_class, images)
         partners = partners._replace(same_class=same_class)
     return Batch(images, labels, mask, ids, partners)
@@ -94,17 +97,22 @@ def with_outside_samples(
     synthetic_weight: optax.ScalarOrSchedule = 0.75,
     axis_name: str | None = None,
 ) -> Algorithm:
-    """`algorithm`, whose step first puts samples of `batch.synthetic` in place of real images.
+    """Wrap `algorithm` so that it also learns from an outside generator's labelled images.
 
-    A row is replaced with probability w, so the expected loss is equation 12's two means,
+    Each step puts a fraction w of `batch.synthetic` in place of real images, so the expected loss
+    is equation 12's two means,
 
-        (1 - w) (1/N) sum_n l_C(t_n | x_n) + w (1/M) sum_m l_C(t_m | x_m).
+        (1 - w) (1/N) sum_n l_C(y_n | x_n) + w (1/M) sum_m r_m l_C(y_m | x_m).
 
-    A sample's given label is taken to be random at a rate e, which is the running mean of each
-    batch's `random_label_rate` under the classifier. The E-step draws its true label t_m from
-    `label_posterior`, sharpened to a temperature of 1/2, and multiplies w by that posterior's
-    largest probability. w also falls to 0 as e rises from 0.7 to 0.95, so labels that say nothing
-    about their images are never learned. e is kept with the classifier's optimiser state.
+    A sample's label y_m is taken to be random at a rate e, which is the running mean of each
+    batch's `random_label_rate` under the classifier. The E-step finds the posterior probability
+    that y_m is not random, and r_m is that over its prior:
+
+        r_m = p(y_m | x_m) / ((1 - e) p(y_m | x_m) + e / K).
+
+    Doubtful samples are left out rather than relabelled, which would teach the classifier its own
+    mistakes. w also falls to 0 as e rises from 0.7 to 0.95, so labels that say nothing about their
+    images are never learned. e is kept with the classifier's optimiser state.
 
     Args:
         synthetic_weight: w, or a schedule of the step.
@@ -127,14 +135,12 @@ def with_outside_samples(
             log_p, samples.labels, mask, start=rate, iterations=_EM_ITERATIONS, axis_name=axis_name
         )
         rate += (1 - _MOMENTUM) * (latest.astype(rate.dtype) - rate)
-        posterior = label_posterior(log_p, samples.labels, rate)
-        logits = jnp.log(posterior) / _TEMPERATURE
-        drawn = jax.vmap(jax.random.categorical)(fold_keys(keys, 0), logits)
+        given = _given_probs(log_p, samples.labels)
+        trust = given / ((1 - rate) * given + rate / log_p.shape[1])
 
         usable = jnp.interp(rate, jnp.array(_USABLE_RATES), jnp.array([1, 0]))
-        uniform = jax.vmap(jax.random.uniform)(fold_keys(keys, 1))
-        is_used = mask & (uniform < weight(state.step) * usable * posterior.max(axis=1))
-        samples = samples._replace(labels=drawn.astype(batch.labels.dtype))
+        uniform = jax.vmap(jax.random.uniform)(keys)
+        is_used = mask & (uniform < weight(state.step) * usable * trust)
         state, metrics = algorithm.step(key, state, _replaced(batch, samples, is_used))
         used = batch_mean(is_used.astype(rate.dtype), batch.mask, axis_name)
         metrics |= {"random_label_rate": rate, "synthetic_used": used}

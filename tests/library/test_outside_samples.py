@@ -46,7 +46,7 @@ def recorder():
     """It reads an image's class from its pixel, and its state keeps the last batch."""
 
     def predict(key, state, images):
-        return jax.nn.log_softmax(8 * jax.nn.one_hot(images[:, 0, 0, 0].astype(int), CLASSES))
+        return jax.nn.log_softmax(14 * jax.nn.one_hot(images[:, 0, 0, 0].astype(int), CLASSES))
 
     def step(key, state, batch):
         return state._replace(step=state.step + 1, generator=Learner(batch, {}, ())), {}
@@ -56,7 +56,7 @@ def recorder():
     )
 
 
-def test_samples_take_their_weight_of_the_batch_under_their_true_labels():
+def test_samples_take_their_weight_of_the_batch_and_those_with_wrong_labels_are_left_out():
     def images(classes, mark):
         return (classes + mark).astype(jnp.float32).reshape(-1, 1, 1, 1)
 
@@ -77,8 +77,8 @@ def test_samples_take_their_weight_of_the_batch_under_their_true_labels():
     assert is_sample[given != 0].mean() == pytest.approx(0.6, abs=0.03)
     assert metrics["synthetic_used"] == pytest.approx(is_sample.mean())
     assert metrics["random_label_rate"] == pytest.approx(0.4, abs=0.03)
-    assert np.mean(batch.labels == batch.images.ravel().astype(int)) > 0.999
-    assert np.mean(batch.labels == batch.partners.same_class.ravel().astype(int)) > 0.999
+    np.testing.assert_array_equal(batch.labels, batch.images.ravel().astype(int))
+    np.testing.assert_array_equal(batch.labels, batch.partners.same_class.ravel().astype(int))
 
 
 def test_a_batch_without_samples_is_refused():
