@@ -1,16 +1,11 @@
 """`small_gmcem_warp` beside TrivialAugment with mixing, on three draws of the labels.
 
-    python -m benchmarks.generators --data=FOLDER --results=FILE.jsonl
-
-The folder has cifar10.npz, cifar100.npz, trashnet/, mnist.npz, fashion.npz and rotated_180.npz,
-and for the outside generator cifake.npz, with the first 2,000 of CIFAKE's images of each class.
-Each run adds a line to the results, and is not run again. Several processes may share them.
+Beside the usual sets, the folder of data has fashion.npz (Fashion-MNIST, by Zalando Research),
+rotated_180.npz from `benchmarks.derived_digits`, and cifake.npz, whose `x_train` and `y_train` are
+the first 2,000 of CIFAKE's synthetic training images of each class (Bird and Lotfi, 2024).
 """
 
-import argparse
 import functools
-import itertools
-import json
 import tempfile
 import time
 from pathlib import Path
@@ -18,17 +13,16 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.tables import Rows, Run, Table, grouped, having, jobs_of, mean, mean_and_error
 from launch import configs
 from launch.data import in_memory, splits
 from launch.data.arrays import Raw, Source, Split
-from launch.experiments.comparison import markdown, summary
 from launch.runs import run
-from launch.runtime import console, devices
 from launch.training import run as training
 from launch.workdir.own_data import Given
 from launch.workdir.record import Record
 
-DRAWS = 3
+_SEEDS = range(3)
 _SHORT = {"steps": 800}
 """102,400 images."""
 TASKS = {
@@ -43,16 +37,16 @@ TASKS = {
 """By title: the source, the most labels of a class, and the settings."""
 _PHOTOGRAPHS, _GREY = list(TASKS)[:4], list(TASKS)[4:]
 _WARPS = "small_gmcem_warp"
-METHODS: dict[str, tuple[str, dict[str, Any], list[str]]] = {
-    "baseline": ("small_trivial", {"mixed_share": 0.3}, _PHOTOGRAPHS),
-    "learned": (_WARPS, {}, list(TASKS)),
-    "frozen": (_WARPS, {"frozen_generator": True}, [_PHOTOGRAPHS[0], _GREY[0]]),
-    "no recombining": (_WARPS, {"recombine": False, "mixed_share": 0.75}, _GREY),
-    "CIFAKE": (_WARPS, {"spoiled": 0.0}, _PHOTOGRAPHS[:1]),
-    "CIFAKE, spoiled": (_WARPS, {"spoiled": 0.4}, _PHOTOGRAPHS[:1]),
-    "CIFAKE, random": (_WARPS, {"spoiled": 1.0}, _PHOTOGRAPHS[:1]),
+METHODS: dict[str, tuple[str, dict[str, Any]]] = {
+    "Baseline": ("small_trivial", {"mixed_share": 0.3}),
+    "Learned": (_WARPS, {}),
+    "Frozen": (_WARPS, {"frozen_generator": True}),
+    "Without recombining": (_WARPS, {"recombine": False, "mixed_share": 0.75}),
+    "Their own labels": (_WARPS, {"spoiled": 0.0}),
+    "Two fifths spoiled": (_WARPS, {"spoiled": 0.4}),
+    "Random labels": (_WARPS, {"spoiled": 1.0}),
 }
-"""By title: the config, its settings, and the tasks that it runs on."""
+"""By title: the config and its settings. `spoiled` adds CIFAKE's images."""
 
 
 @functools.cache
@@ -85,19 +79,19 @@ def _write_spoiled(folder: Path, fraction: float, seed: int, file: Path) -> None
     np.savez(file, x_train=images, y_train=labels)
 
 
-def measure(folder: Path, task: str, method: str, draw: int) -> dict[str, Any]:
-    """Train on one draw of the labels, with that draw as the seed, and score every test image."""
-    (source, per_class, length), (name, own, _) = TASKS[task], METHODS[method]
+def measure(folder: Path, task: str, method: str, seed: int) -> dict[str, Any]:
+    """Train on the labels that `seed` draws, and score every test image."""
+    (source, per_class, length), (name, own) = TASKS[task], METHODS[method]
     train, test = _load(folder / source)
-    shuffled = np.random.RandomState(draw).permutation(len(train.labels))
+    shuffled = np.random.RandomState(seed).permutation(len(train.labels))
     rows = np.concatenate(
         [shuffled[train.labels[shuffled] == k][:per_class] for k in np.unique(train.labels)]
     )
-    settings = length | own | {"data": in_memory.NAME, "use_all_labels": True, "seed": draw}
+    settings = length | own | {"data": in_memory.NAME, "use_all_labels": True, "seed": seed}
     with tempfile.TemporaryDirectory() as scratch:
         if "spoiled" in settings:
             settings["synthetic"] = str(file := Path(scratch, "synthetic.npz"))
-            _write_spoiled(folder, settings.pop("spoiled"), draw, file)
+            _write_spoiled(folder, settings.pop("spoiled"), seed, file)
         chosen = run.choose(name, settings)
         data = run.load_data(
             chosen, None, Given(Source({"train": Raw(*train.take(rows), task)}, None))
@@ -110,42 +104,39 @@ def measure(folder: Path, task: str, method: str, draw: int) -> dict[str, Any]:
     if generator := last.state.generator:
         ranges = chosen.config.describe_generator(generator.params, record.task)
         learned = {title: round(float(np.mean(values)), 1) for title, values in ranges.items()}
-    return {"error": 100 * float(error), "cpu_seconds": seconds, "learned": learned}
+    return {"error": 100 * float(error), "cpu_seconds": seconds} | learned
 
 
-def table(results: list[dict[str, Any]]) -> str:
-    """The mean test error in per cent, with its standard error over the draws."""
-
-    def cell(task: str, method: str) -> str:
-        errors = [x["error"] for x in results if (x["task"], x["method"]) == (task, method)]
-        return summary(errors, 2) if errors else ""
-
-    rows = [[task, *(cell(task, method) for method in METHODS)] for task in TASKS]
-    return markdown([["Test error %", *METHODS], *rows])
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.generators", description=__doc__)
-    parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--results", type=Path, required=True)
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
-    options = parser.parse_args()
-    devices.set_up()
-    console.mute()
-    options.results.touch()
-
-    def results() -> list[dict[str, Any]]:
-        return [json.loads(line) for line in options.results.read_text().splitlines()]
-
-    for task, method, draw in itertools.product(options.tasks, options.methods, range(DRAWS)):
-        job = {"task": task, "method": method, "draw": draw}
-        if task in METHODS[method][2] and not any(job.items() <= x.items() for x in results()):
-            line = json.dumps(job | measure(options.data, task, method, draw))
-            with options.results.open("a") as file:
-                print(line, file=file)
-    print(table(results()))
+def _rows_by_task(runs: list[Run]) -> Rows:
+    """Each method's test error, and the learned probability of recombining."""
+    methods = [method for (method,) in grouped(runs, "method")]
+    rows = [["Test error %", *methods, "Recombined %"]]
+    for (task,), own in grouped(runs, "task").items():
+        columns = (having(own, method=method) for method in methods)
+        errors = [mean_and_error(column, "error", 2) if column else "" for column in columns]
+        recombined = mean(having(own, method="Learned"), "recombine_percent")
+        rows.append([task, *errors, f"{recombined:.0f}"])
+    return rows
 
 
-if __name__ == "__main__":
-    main()
+def _table(tasks: list[str], baseline: str) -> Table:
+    """The learned generator beside `baseline`, and on the first task the frozen one."""
+    jobs = jobs_of(task=tasks, method=[baseline, "Learned"], seed=_SEEDS)
+    jobs += jobs_of(task=tasks[:1], method=["Frozen"], seed=_SEEDS)
+    return Table(jobs, measure, _rows_by_task)
+
+
+def _rows_by_labels(runs: list[Run]) -> Rows:
+    by_method = grouped(runs, "method").items()
+    rows = [[method, mean_and_error(own, "error", 2)] for (method,), own in by_method]
+    return [["CIFAKE's images, with", "Test error %"], *rows]
+
+
+_OUTSIDE = [title for title, (_, settings) in METHODS.items() if "spoiled" in settings]
+TABLES = {
+    "photographs": _table(_PHOTOGRAPHS, "Baseline"),
+    "grey_images": _table(_GREY, "Without recombining"),
+    "outside_generator": Table(
+        jobs_of(task=_PHOTOGRAPHS[:1], method=_OUTSIDE, seed=_SEEDS), measure, _rows_by_labels
+    ),
+}
