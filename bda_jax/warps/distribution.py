@@ -67,7 +67,9 @@ _PRIOR_TURN, _INITIAL_TURN, _TURN_KL_WEIGHT = 0.95, 0.3, 0.08
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Warps:
-    """q(t | class): a zero-mean Gaussian for each of D amounts, and Bernoulli choices.
+    """The parameters of a `warp_generator`: its distribution over transformations.
+
+    q(t | class): a zero-mean Gaussian for each of D amounts, and Bernoulli choices.
 
     The choices are a flip, a turn and each of G operations. A turn is a rotation by a uniform
     angle. All classes share its probability: whether images have a way up depends on how they were
@@ -158,7 +160,7 @@ def divergence(
 
 
 def learned_ranges(params: Warps, channels: int) -> dict[str, Float[Array, " K"]]:
-    """Each class's probability of each choice, and its standard deviation of each amount.
+    """Return each class's probability of each choice, and its standard deviation of each amount.
 
     `params` are a `warp_generator`'s. The rotation is in degrees. The rest are per cent: of the
     image's side for shifts and the elastic field, of the factor for other amounts, and of the

@@ -103,6 +103,7 @@ def used_values(config: "GmcemBaseConfig", task: Task) -> dict[str, Any]:
         used["deformed_share"] = _DEFORMED_SHARE * strength
     if config.generator == "warp" and config.recombine:
         used["recombined_share"] = strength**0.5
+        used["retoned_share"] = _RETONED_SHARE * strength
     if task.num_synthetic:
         used["outside_weight"] = config.outside_weight * strength**0.5
     return used
@@ -120,7 +121,7 @@ def make_generator(config: "GmcemBaseConfig", task: Task) -> Generator:
         recombines=config.recombine,
         recombined_share=base.decaying(used.get("recombined_share", 0), task),
         mixed_share=base.decaying(base.augmentation_strength(config, task) ** 2, task),
-        retoned_share=base.decaying(_RETONED_SHARE, task),
+        retoned_share=base.decaying(used.get("retoned_share", _RETONED_SHARE), task),
         from_prior=config.warps_from_prior,
         turns=config.learn_turns,
     )

@@ -399,6 +399,16 @@ def test_warps_are_as_harsh_as_the_run_is_repetitive(passes, deformed, mixed, pe
         assert shares == pytest.approx([first, 0.4 * first, 0.4 * first], rel=1e-5)
 
 
+@pytest.mark.parametrize(("passes", "recombined", "retoned"), [(37.5, 0.5, 0.125), (600, 1, 0.5)])
+def test_a_short_run_recombines_and_retones_fewer_samples(passes, recombined, retoned, monkeypatch):
+    given = {}
+    monkeypatch.setattr(warps, "warp_generator", lambda *_, **options: given.update(options))
+    task = dataclasses.replace(TASK, class_counts=(128, 128), schedule_steps=round(2 * passes))
+    configs.named("small_gmcem_warp").make_generator(task)
+    assert given["recombined_share"](0) == pytest.approx(recombined)
+    assert given["retoned_share"](0) == pytest.approx(retoned)
+
+
 @pytest.mark.parametrize(
     ("kind", "alone"),
     [(configs.GmcemConfig, configs.NetworkConfig), (configs.GmcemGPConfig, configs.GPConfig)],
