@@ -1,9 +1,10 @@
 """Train several configs with several seeds, and tabulate and plot their scores.
 
-    python -m launch.compare --configs=A,B --seeds=3 --workdir=DIR [--config.FIELD=VALUE ...]
+    python -m launch.compare --configs=A,B --seeds=3 --workdir=DIR [--jobs=N] [--config.FIELD=VALUE]
 
 A setting goes to every config that has the field. NAME:FIELD=VALUE:... sets one config's own.
-The same command resumes, and one with more seeds or configs reuses the finished runs.
+The runs go side by side, one to a device, or to a core on a CPU. The same command resumes, and one
+with more seeds or configs reuses the finished runs.
 """
 
 import re
@@ -13,9 +14,8 @@ from collections.abc import Sequence
 from absl import flags
 
 from launch.configs import choice
-from launch.experiments import comparison, sweep
-from launch.experiments.sweep import Entry, Results
-from launch.runtime import command
+from launch.experiments import comparison, shares, sweep
+from launch.experiments.sweep import Entry, Outcome, Results
 from launch.runtime.console import UserError
 from launch.runtime.storage import local_path
 
@@ -64,16 +64,19 @@ def main(arguments: Sequence[str]) -> None:
     equal_time = flags.DEFINE_bool(
         "equal_time", False, "Also give every config the slowest one's training time.", values
     )
+    jobs = sweep.define_jobs(values)
     shared = sweep.parse(values, arguments, __doc__)
 
     entries, folder = _entries(listed.value, shared), local_path(where.value, "The workdir")
-    results = sweep.run(entries, seeds.value, folder)
-    if equal_time.value:
-        results |= sweep.run(_at_equal_time(entries, results), seeds.value, folder)
-    table = comparison.table(results)
-    comparison.write(results, table, lambda: comparison.plot(results), folder)
-    print(table)
+    parts = shares.divide(jobs.value, len(entries) * seeds.value)
+    outcome = sweep.run(entries, seeds.value, folder, parts)
+    # The longer runs' lengths follow from the times of all the others.
+    if equal_time.value and not outcome.failures:
+        longer = sweep.run(_at_equal_time(entries, outcome.results), seeds.value, folder, parts)
+        outcome = Outcome(outcome.results | longer.results, longer.failures)
+    print(comparison.write_outcome(outcome, folder))
+    outcome.require_complete()
 
 
 if __name__ == "__main__":
-    command.run(main, preallocate=True)
+    sweep.run_command(main)

@@ -1,6 +1,6 @@
 """Run one of the papers' experiments, and tabulate and plot it.
 
-    python -m launch.reproduce --result=NAME [--size=paper] [--dataset=cifar10] [--seeds=3]
+    python -m launch.reproduce --result=NAME [--size=paper] [--dataset=cifar10] [--seeds=3] [--jobs=N]
 
 A --config.FIELD=VALUE goes to every run that has the field, as in launch.compare:
 --config.data=FILE reads the data set from a file, in place of TFDS. The same command resumes, and
@@ -14,10 +14,9 @@ from typing import Any
 from absl import flags
 
 from launch.configs import presets
-from launch.experiments import augmentation, comparison, conv_gps, sweep
+from launch.experiments import augmentation, comparison, conv_gps, shares, sweep
 from launch.experiments.study import Finished, Scale, Study
 from launch.experiments.sweep import Entry
-from launch.runtime import command, devices
 from launch.runtime.console import notice
 from launch.runtime.storage import local_path
 
@@ -75,29 +74,32 @@ def main(arguments: Sequence[str]) -> None:
     dataset = one_of("dataset", "mnist", _DATASETS, "The data set.")
     seeds = flags.DEFINE_integer("seeds", 1, "Runs of each model.", 1, flag_values=values)
     where = flags.DEFINE_string("workdir", None, "By default runs/DATASET-SIZE.", values)
+    jobs = sweep.define_jobs(values)
     listing = "\n".join(f"  {name:10} {study.title}" for name, study in STUDIES.items())
     shared = sweep.parse(values, arguments, f"{__doc__}\nResults:\n{listing}")
 
     study, scale = STUDIES[result.value], Scale(size.value, dataset.value)
     folder = local_path(where.value or f"runs/{scale.dataset}-{scale.size}", "The workdir")
     entries = _entries(study, scale, shared)
-    if scale.size == "paper" and not devices.has_accelerator():
+    if scale.size == "paper" and shares.machine().platform == "cpu":
         notice("No accelerator was found: on a CPU, the paper's size takes days to weeks.")
+    machine = shares.divide(jobs.value, len(entries) * seeds.value)
+    outcome, output = sweep.run(entries, seeds.value, folder, machine), folder / result.value
+    if outcome.failures:  # A study's own table needs every run.
+        print(comparison.write_outcome(outcome, output))
+    outcome.require_complete()
     finished = Finished(
         scale.dataset,
-        {
-            label: [*map(_as_published, runs)]
-            for label, runs in sweep.run(entries, seeds.value, folder).items()
-        },
+        {label: [*map(_as_published, runs)] for label, runs in outcome.results.items()},
         {e.label: [e.run_at(offset, folder)[1] for offset in range(seeds.value)] for e in entries},
         {e.label: e.run_at(0, folder)[0].config for e in entries},
     )
     parts = _heading(study, scale, finished, shared), study.table(finished), _budgets(finished)
-    text, output = "\n\n".join(parts), folder / result.value
+    text = "\n\n".join(parts)
     comparison.write(finished.results, text, lambda: study.plot(finished), output)
     print(text)
     notice(f"\nThe table and the plot are in {output}.")
 
 
 if __name__ == "__main__":
-    command.run(main, preallocate=True)
+    sweep.run_command(main)

@@ -9,7 +9,7 @@ from typing import Any
 import matplotlib.style
 from matplotlib.figure import Figure
 
-from launch.experiments.sweep import Results
+from launch.experiments.sweep import Outcome, Results
 from launch.inference.trained import Score
 from launch.runs import kinds
 from launch.runtime.storage import replacing, write_json
@@ -93,7 +93,7 @@ def table(results: Results) -> str:
     notes = [
         f"`{label}` has no test images: its scores are by {by}, on its training images."
         for label, runs in results.items()
-        if (by := runs[0].get("scored_by"))
+        if runs and (by := runs[0].get("scored_by"))
     ]
     if _has_copies(results):
         notes.append(_COPIES_NOTE)
@@ -107,6 +107,7 @@ def plot(results: Results, keys: Sequence[str] = ()) -> Figure:
     By default the keys are the results' main scores.
     """
     keys = keys or [key for key in _keys_in(results) if columns()[key].is_plotted]
+    keys = keys or [_SECONDS.key]  # No run has finished.
     width = 3 * len(keys) + 0.08 * max(map(len, results))
     figure = Figure((width, 1.2 + 0.4 * len(results)), layout="constrained")
     (panels,) = figure.subplots(1, len(keys), sharey=True, squeeze=False)
@@ -128,3 +129,11 @@ def write(results: Results, text: str, draw: Callable[[], Figure], folder: Path)
         file.write(f"{text}\n".encode())
     with matplotlib.style.context("default"), replacing(folder / "plot.png") as file:
         draw().savefig(file, format="png", dpi=130)
+
+
+def write_outcome(outcome: Outcome, folder: Path) -> str:
+    """Write and return the table of the runs that finished, above a note for each that failed."""
+    results, failures = outcome
+    notes = [f"`{name}` failed, and is left out. {reason}" for name, reason in failures.items()]
+    write(results, text := "\n\n".join([table(results), *notes]), lambda: plot(results), folder)
+    return text

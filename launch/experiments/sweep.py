@@ -2,26 +2,42 @@
 
 import contextlib
 import dataclasses
-import gc
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 from urllib.parse import quote
 
 import jax
 from absl import flags
 
 from launch.configs import choice
+from launch.experiments import jobs
+from launch.experiments.shares import Share
 from launch.runs import run as training
-from launch.runtime import command
-from launch.runtime.console import UserError, notice
+from launch.runtime import command, console
+from launch.runtime.console import UserError
 from launch.workdir.folder import Workdir
 
 Settings = dict[str, Any]
 Results = dict[str, list[dict[str, Any]]]
 """Each entry's result.json objects, one for each seed."""
+
+
+class Outcome(NamedTuple):
+    """The results of the runs that finished, and why the others failed, by their names."""
+
+    results: Results
+    failures: dict[str, str]
+
+    def require_complete(self) -> None:
+        if self.failures:
+            total = len(self.failures) + sum(map(len, self.results.values()))
+            raise UserError(
+                f"{len(self.failures)} of {total} runs failed, and the table names them. The same "
+                "command tries them again, from their last checkpoints."
+            )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +77,11 @@ def _field(argument: str) -> str | None:
     return found[1] if found else None
 
 
+def define_jobs(values: flags.FlagValues) -> flags.FlagHolder[int | None]:
+    help = "Runs at once, which divide the devices or cores evenly. By default one for each."
+    return flags.DEFINE_integer("jobs", None, help, 1, flag_values=values)
+
+
 def parse(values: flags.FlagValues, arguments: Sequence[str], usage: str) -> list[str]:
     """Fill `values` from the command line, and return its `--config.FIELD=VALUE` arguments."""
     command.parse(values, [argument for argument in arguments if not _field(argument)], usage)
@@ -86,14 +107,15 @@ def shared_settings(names: Sequence[str], arguments: Sequence[str]) -> list[Sett
     ]
 
 
-def _finished(chosen: choice.Choice, workdir: Workdir) -> dict[str, Any] | None:
-    """Return the result that `workdir` already has for `chosen`. Another run there is refused."""
+def _is_finished(chosen: choice.Choice, workdir: Workdir) -> bool:
+    """Whether `workdir` already has the result of `chosen`. Another run there is refused."""
     if (begun := workdir.begun()) is None:
-        return None
-    data = training.load_data(chosen, workdir)
-    record = training.admitted(chosen, data, workdir)
+        return False
+    with console.muted():  # If there is work to do, its job says the same.
+        data = training.load_data(chosen, workdir)
+        record = training.admitted(chosen, data, workdir)
     if not begun.data.is_of_same_data(data.description):
-        return None
+        return False
     steps = chosen.config.schedule_steps(len(data.train))
     # An extended run began on other schedules, so it is not the run that its row would claim.
     if (first_steps := record.first_steps or record.schedule_steps) != steps:
@@ -104,34 +126,46 @@ def _finished(chosen: choice.Choice, workdir: Workdir) -> dict[str, Any] | None:
     # Training writes a damaged or incomplete result again, and a report that a kill left out.
     with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
         result = json.loads(workdir.result_file.read_bytes())
-        if result["step"] == steps and "wall_seconds" in result and workdir.report_file.exists():
-            return result
-    return None
+        return result["step"] == steps and "wall_seconds" in result and workdir.report_file.exists()
+    return False
 
 
-def _result(entry: Entry, offset: int, folder: Path) -> dict[str, Any]:
-    chosen, workdir = entry.run_at(offset, folder)
-    if finished := _finished(chosen, workdir):
-        return finished
-    notice(f"\n{entry.label}, seed {chosen.config.seed}")
-    _, result = training.train(chosen, workdir)
-    # JAX would keep every run's executables, each with hundreds of memory maps. The next seed
-    # loads its own from the persistent cache.
-    jax.clear_caches()
-    gc.collect()
-    return result
+def _job(entry: Entry, offset: int, folder: Path) -> jobs.Job:
+    settings = entry.overrides_at(offset, folder)
+    seed = settings["seed"]
+    arguments = entry.name, json.dumps(settings), str(_path(folder, entry.label, seed))
+    return jobs.Job(
+        f"{entry.label}, seed {seed}",
+        ["-m", "launch.experiments.worker", *arguments],
+        entry.starts_from and f"{entry.starts_from}, seed {seed}",
+    )
 
 
-def run(entries: Sequence[Entry], seeds: int, folder: Path) -> Results:
-    """Run every entry with each seed, and return the results.
+def run(entries: Sequence[Entry], seeds: int, folder: Path, shares: Sequence[Share]) -> Outcome:
+    """Run every entry with each seed, one on each share of the machine at a time.
 
     It goes seed by seed, so that a change in the machine's speed affects every config alike.
     """
     for entry in entries:
         entry.run_at(0, folder)  # A bad setting is refused before any run.
         choice.announce_implied(entry.name, entry.overrides_at(0, folder), entry.label)
+    runs = [
+        (entry.label, _job(entry, offset, folder), *entry.run_at(offset, folder))
+        for offset in range(seeds)
+        for entry in entries
+    ]
+    pending = [job for _, job, chosen, workdir in runs if not _is_finished(chosen, workdir)]
+    failures = jobs.run(pending, shares)
     results: Results = {entry.label: [] for entry in entries}
-    for offset in range(seeds):
-        for entry in entries:
-            results[entry.label].append(_result(entry, offset, folder))
-    return results
+    for label, job, _, workdir in runs:
+        if job.name not in failures:
+            results[label].append(json.loads(workdir.result_file.read_bytes()))
+    return Outcome(
+        results, {job.name: failures[job.name] for job in pending if job.name in failures}
+    )
+
+
+def run_command(main: Callable[[Sequence[str]], None]) -> NoReturn:
+    """Run a command that leaves the accelerators, and how their memory is taken, to its jobs."""
+    jax.config.update("jax_platforms", "cpu")
+    command.run(main, preallocate=True)

@@ -88,7 +88,7 @@ def _take_own_gpu(count: int, number: int) -> None:
         if client.blocking_key_value_get(f"bda_jax/gpus/{other}", _MESSAGE_MILLISECONDS) == own
     ]
     if len(sharers) > 1 and not os.getenv("JAX_LOCAL_DEVICE_IDS"):
-        for option in "jax_cuda_visible_devices", "jax_rocm_visible_devices":
+        for option in devices.GPU_OPTIONS:
             jax.config.update(option, str(sharers.index(number)))
 
 

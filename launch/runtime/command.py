@@ -48,12 +48,17 @@ def _report_unraisable(fault: "sys.UnraisableHookArgs") -> None:
         sys.__unraisablehook__(fault)
 
 
-def run(main: Callable[[Sequence[str]], None], *, preallocate: bool = False) -> NoReturn:
+def run(
+    main: Callable[[Sequence[str]], None], *, every_device: bool = False, preallocate: bool = False
+) -> NoReturn:
     """Run a command, turning a user's mistake into a short message and a non-zero status.
 
+    By default it has one device, and takes memory there as it needs it.
+
     Args:
-        preallocate: Let JAX take most of each GPU's memory at once, which keeps a long training
-            run from fragmenting it.
+        every_device: Give it all the devices.
+        preallocate: That, and let JAX take most of each GPU's memory at once, which keeps a long
+            training run from fragmenting it.
     """
     # Orbax logs dozens of lines for each save, and a traceback for each error that it raises.
     logging.set_verbosity(logging.FATAL)
@@ -61,6 +66,8 @@ def run(main: Callable[[Sequence[str]], None], *, preallocate: bool = False) -> 
     try:
         if not preallocate:
             devices.allocate_on_demand()
+        if not (preallocate or every_device):
+            devices.use_only_the_first()
         devices.set_up()
         main(sys.argv[1:])
     except (UserError, OSError) as error:

@@ -17,6 +17,8 @@ from launch.runtime import compilation_cache, heap
 AXIS = "batch"
 PADDING = -1
 """The row number of an image that only pads a batch."""
+GPU_OPTIONS = "jax_cuda_visible_devices", "jax_rocm_visible_devices"
+"""JAX's settings that name the GPUs which a process opens."""
 _MEMORY_VARIABLES = (
     "XLA_PYTHON_CLIENT_PREALLOCATE",
     "XLA_PYTHON_CLIENT_ALLOCATOR",
@@ -42,6 +44,17 @@ def allocate_on_demand() -> None:
     """
     if not any(os.environ.get(name) for name in _MEMORY_VARIABLES):
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+
+
+def use_only_the_first() -> None:
+    """Open one GPU, or one simulated device, unless JAX's own variable names the GPUs.
+
+    Call it before anything runs on a device.
+    """
+    for option in GPU_OPTIONS:
+        if option.upper() not in os.environ:
+            jax.config.update(option, "0")
+    jax.config.update("jax_num_cpu_devices", 1)
 
 
 def has_accelerator() -> bool:
@@ -80,11 +93,26 @@ def dispatches_in_flight() -> int:
     return 2 if has_accelerator() else 1
 
 
+def overlaps_with_host() -> bool:
+    """Whether steps should go on while the host scores and writes.
+
+    On a CPU they would share their cores with that work, and a checkpoint would add to their memory.
+    """
+    return has_accelerator()
+
+
+def cores() -> list[int]:
+    """The numbers of the CPU cores that this process may run on."""
+    if sys.platform == "linux":
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
 def busy_threads() -> int:
     """How many small computations at once keep the devices busy: on a CPU, one for each core."""
     if has_accelerator() or jax.local_device_count() > 1:
         return 1
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return len(cores())
 
 
 def describe() -> dict[str, Any]:

@@ -12,7 +12,7 @@ def main():
     _jax.make_gloo_tcp_collectives = functools.partial(
         _jax.make_gloo_tcp_collectives, hostname="127.0.0.1"
     )
-    command.run(train.main)
+    command.run(train.main, preallocate=True)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,12 @@
 import json
+import re
 import statistics
 from pathlib import Path
 
-import jax
 import pytest
 
 from launch import compare
-from launch.experiments import comparison, sweep
-from launch.runs import run as training
+from launch.experiments import comparison, jobs, sweep
 from launch.runtime.console import UserError
 from tests.commands import running
 
@@ -30,6 +29,7 @@ def test_settings_reach_the_configs_that_have_them():
         ("--configs=small_plain:flip=true", "Unknown flag --config.flip"),
         ("--configs=small_plain,small_pmda:steps=0", "at least 1"),
         ("--configs=small_plain --seeds=0", "seeds"),
+        ("--configs=small_plain --jobs=0", "jobs"),
     ],
 )
 def test_a_mistake_is_named_before_any_run(arguments, message, tmp_path):
@@ -75,9 +75,9 @@ def test_the_table_gives_both_scores_when_test_images_copy_training_images():
 
 
 def test_implied_settings_are_printed_once_for_each_config(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(sweep, "_result", lambda *_: {})
+    monkeypatch.setattr(jobs, "run", lambda pending, _: {job.name: "No." for job in pending})
     entries = compare._entries("small_tick_grid:depth=2,small_plain:classifier=wide_resnet", [])
-    sweep.run(entries, 2, tmp_path)
+    sweep.run(entries, 2, tmp_path, [])
     assert capsys.readouterr().err == (
         "The overrides of small_tick_grid:depth=2 also set: hidden_inducing=48 hidden_maps=24\n"
     )
@@ -91,37 +91,68 @@ def test_equal_time_lengthens_the_quicker_configs_that_take_steps():
     assert (longer.label, longer.settings) == ("small_plain:steps=2500", {"steps": 2500})
 
 
-@pytest.mark.slow
-def test_a_comparison_resumes_and_refuses_other_settings(stripes, tmp_path, monkeypatch, capsys):
-    def run(seeds, **settings):
-        config, *rest = running.flags(running.TINY, stripes, tmp_path, **settings)
-        compare.main([config.replace("config=", "configs=", 1), f"--seeds={seeds}", *rest])
+def test_a_comparison_of_which_every_run_fails_says_so(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(jobs, "run", lambda pending, _: {job.name: "No." for job in pending})
+    with pytest.raises(UserError, match="2 of 2 runs failed"):
+        compare.main(
+            ["--configs=small_plain", "--seeds=2", "--equal_time", f"--workdir={tmp_path}"]
+        )
+    assert "`small_plain, seed 1` failed, and is left out. No." in capsys.readouterr().out
 
-    trained, usual = [], training.train
-    monkeypatch.setattr(training, "train", lambda *a: trained.append(a[0].config.seed) or usual(*a))
-    run(1)
-    executables, events = len(jax.devices()[0].client.live_executables()), []
-    jax.monitoring.register_event_listener(listen := lambda event, **_: events.append(event))
-    run(2)
-    jax.monitoring.unregister_event_listener(listen)
-    assert trained == [0, 1]
-    assert "/jax/compilation_cache/cache_hits" in events
-    assert "/jax/compilation_cache/cache_misses" not in events
-    assert len(jax.devices()[0].client.live_executables()) <= executables
+
+UNRELIABLE = """
+import pathlib
+from tests.commands.tiny_config import TinyConfig
+
+class Unreliable(TinyConfig):
+    def make_algorithm(self, task):
+        print("Building.")
+        if self.seed == 0 and pathlib.Path(__file__).with_name("broken").exists():
+            raise RuntimeError("It is broken.")
+        return super().make_algorithm(task)
+
+def get_config():
+    return Unreliable(image_size=4)
+"""
+
+
+@pytest.mark.slow
+def test_a_comparison_survives_a_failure_and_resumes(stripes, tmp_path, monkeypatch, capfd):
+    def run(**settings):
+        config, *rest = running.flags(file, stripes, tmp_path, **settings)
+        compare.main([config.replace("config=", "configs=", 1), "--seeds=2", *rest])
+
+    def record(pending, shares, usual=jobs.run):
+        started.append([job.name[-1] for job in pending])
+        return usual(pending, shares)
+
+    started, file = [], tmp_path / "mine.py"
+    monkeypatch.setattr(jobs, "run", record)
+    file.write_text(UNRELIABLE)
+    (tmp_path / "broken").touch()
+    with pytest.raises(UserError, match="1 of 2 runs failed"):
+        run()
+    printed, said = capfd.readouterr()
+    assert printed == (tmp_path / "table.md").read_text()
+    assert re.search(r"`mine` +\| 1 ", printed)
+    assert "`mine, seed 0` failed, and is left out. RuntimeError: It is broken." in printed
+    assert "[mine, seed 1] Building." in said
 
     # A result of format 1 is scored again.
-    first = tmp_path / "tiny_config" / "seed-0" / "result.json"
-    result = json.loads(first.read_text())
-    first.write_text(json.dumps({"step": result["step"], "nlpd": -1}))
-    run(2)
-    assert (trained, json.loads(first.read_text())) == ([0, 1, 0], result)
-    paths = sorted(tmp_path.glob("tiny_config/seed-*/result.json"))
+    (tmp_path / "broken").unlink()
+    second = tmp_path / "mine" / "seed-1" / "result.json"
+    result = json.loads(second.read_text())
+    second.write_text(json.dumps({"step": result["step"], "nlpd": -1}))
+    run()
+    run()
+    assert (started, json.loads(second.read_text())) == ([["0", "1"], ["0", "1"], []], result)
+    paths = sorted(tmp_path.glob("mine/seed-*/result.json"))
     nlpd = statistics.mean(json.loads(path.read_text())["nlpd"] for path in paths)
     table = (tmp_path / "table.md").read_text()
-    assert f"{nlpd:.3f} ±" in table
-    assert capsys.readouterr().out.endswith(table)
+    assert f"{nlpd:.3f} ±" in table and "failed" not in table
+    assert capfd.readouterr().out == 2 * table
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(UserError, match="batch_size was 10, and is now 5"):
-        run(2, batch_size=5)
+        run(batch_size=5)
     with pytest.raises(UserError, match="steps was 6, and is now 60"):
-        run(2, steps=60)
+        run(steps=60)

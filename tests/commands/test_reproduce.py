@@ -4,7 +4,7 @@ import json
 import pytest
 
 from launch import reproduce
-from launch.experiments import sweep
+from launch.experiments import jobs
 from launch.experiments.study import Finished, Scale
 from launch.runtime.console import UserError
 
@@ -110,6 +110,15 @@ def test_a_mistake_is_named_before_any_run(arguments, message, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_study_with_failed_runs_has_the_plain_table(tmp_path, monkeypatch, capsys):
+    given = []
+    monkeypatch.setattr(jobs, "run", lambda x, _: given.extend(x) or {job.name: "No." for job in x})
+    with pytest.raises(UserError, match="6 of 6 runs failed"):
+        reproduce.main(["--result=depth", "--size=paper", f"--workdir={tmp_path}"])
+    assert given[-1].after == given[-3].name == "tick-depth-2, seed 0"
+    assert capsys.readouterr().out == (tmp_path / "depth" / "table.md").read_text()
+
+
 @pytest.mark.slow
 def test_results_share_their_runs_and_say_their_size(stripes, tmp_path, monkeypatch, capsys):
     settings = {"data": stripes, "classifier": "small", "steps": 4, "eval_every": 2}
@@ -129,7 +138,7 @@ def test_results_share_their_runs_and_say_their_size(stripes, tmp_path, monkeypa
         plot=lambda runs: plots.append(time.plot(runs)) or plots[-1],
     )
     monkeypatch.setitem(reproduce.STUDIES, "time", study)
-    monkeypatch.delattr(sweep.training, "train")
+    monkeypatch.delattr(jobs, "_Process")
     reproduce.main(["--result=time", *arguments])
     seconds, accuracy = plots[0].axes[0].lines[0].get_xydata()[-1]
     assert seconds == pytest.approx(result["train_seconds"])

@@ -16,8 +16,8 @@ from launch.runtime.console import UserError
 from tests.commands import running
 
 PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
-TRAINING = ["train", "compare", "reproduce"]
-OTHERS = ["predict", "evaluate", "label", "suggest", "audit", "export", "sample"]
+SWEEPS, TRAINING = ["compare", "reproduce"], ["train", "experiments.worker"]
+ENCODING, OTHERS = ["suggest", "audit"], ["predict", "evaluate", "label", "export", "sample"]
 
 
 @pytest.fixture
@@ -28,14 +28,18 @@ def environment():
 
 
 @pytest.mark.filterwarnings("ignore:.*found in sys.modules")
-@pytest.mark.parametrize("name", TRAINING + OTHERS)
-def test_only_training_takes_a_gpus_memory_at_once(name, environment, monkeypatch):
+@pytest.mark.parametrize("name", SWEEPS + TRAINING + ENCODING + OTHERS)
+def test_a_command_takes_only_the_devices_and_memory_that_it_needs(name, environment, monkeypatch):
     monkeypatch.setattr(devices, "set_up", mock.Mock(side_effect=SystemExit))
     monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)
     monkeypatch.setattr(command.logging, "set_verbosity", mock.Mock())
+    monkeypatch.setattr(jax.config, "update", (settings := {}).__setitem__)
     with pytest.raises(SystemExit):
         runpy.run_module(f"launch.{name}", run_name="__main__")
-    assert environment.get(PREALLOCATE) == (None if name in TRAINING else "false")
+    assert environment.get(PREALLOCATE) == (None if name in SWEEPS + TRAINING else "false")
+    assert settings.get("jax_cuda_visible_devices") == ("0" if name in OTHERS else None)
+    assert settings.get("jax_num_cpu_devices") == (1 if name in OTHERS else None)
+    assert settings.get("jax_platforms") == ("cpu" if name in SWEEPS else None)
 
 
 @pytest.mark.parametrize("own", [{PREALLOCATE: "true"}, {"XLA_PYTHON_CLIENT_MEM_FRACTION": ".5"}])
