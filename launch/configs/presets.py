@@ -32,6 +32,8 @@ SOURCES = {
 }
 PAPER = "_paper"
 """Ends the name of a large preset's network config with the paper's network and training."""
+LARGE = "_large"
+"""Ends the name of a CIFAR network config that is sized for a node of accelerators."""
 
 
 class Row(NamedTuple):
@@ -258,6 +260,25 @@ _CIFAR_GRID = Row(
     _when_deep(num_inducing=3584, grid_size=2, lengthscale=1.2, whitening=0.01, ridge=0.03),
 )
 _CIFAR = _large_rows(fast_steps=5000, epoch=500, paper_generator="conditional", grid=_CIFAR_GRID)
+
+
+def _for_a_node(settings: Settings) -> Settings:
+    """Return a fast network's settings at four times its width, and ten times its batch."""
+    return settings | dict(
+        width_multiplier=4.0,
+        batch_size=10 * settings["batch_size"],
+        batch_statistics="device",
+    )
+
+
+_CIFAR |= {
+    method + LARGE: row._replace(
+        settings=_for_a_node(row.settings),
+        generators={name: _for_a_node(settings) for name, settings in row.generators.items()},
+    )
+    for method, row in _CIFAR.items()
+    if row.settings.get("classifier") == "fast"
+}
 _PRESETS = {
     "small": _small_rows(),
     "mnist": _large_rows(fast_steps=1500, epoch=600, paper_generator="paper", grid=_MNIST_GRID),

@@ -1,6 +1,8 @@
 """A config's algorithm, compiled for the devices and applied to whole splits."""
 
 import enum
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -20,6 +22,9 @@ from launch.features.encoders import PixelInputs
 from launch.runtime import devices
 from launch.runtime.batches import Batched
 from launch.runtime.console import UserError
+
+_MOST_PREDICTED = 1024
+"""A batch that is sized for a node's training would be too large for one device's predictions."""
 
 
 class Outputs(NamedTuple):
@@ -62,6 +67,24 @@ def _last_or_not_finite(values: Float[Array, " T"]) -> Float[Array, ""]:
     return values[jnp.where(finite.all(), -1, finite.argmin())]
 
 
+def _started(
+    batched: Batched, shared: Any, inputs: Any, size: int, keep: Callable[[Any], Any] = lambda x: x
+) -> Callable[[], Any]:
+    """Give the devices all of `batched.joined`'s work, and return what waits for its outputs.
+
+    That function gives them no more work, so another thread may call it while steps are dispatched.
+    """
+    count, size = len(jax.tree.leaves(inputs)[0]), size + -size % jax.local_device_count()
+    parts: list[Any] = []
+    for first in range(0, count, size):
+        rows = np.minimum(np.arange(first, first + size), count - 1)
+        batch = jax.tree.map(operator.itemgetter(rows), inputs)
+        parts.append(keep(batched.dispatch(shared, batch)))
+        if len(parts) >= (most := devices.dispatches_in_flight()):
+            jax.block_until_ready(parts[-most])
+    return lambda: jax.tree.map(lambda *each: np.concatenate(each)[:count], *jax.device_get(parts))
+
+
 class CompiledSteps:
     """`(state, shared, own) -> state, metrics`, for a feed's `shared` and `own` inputs.
 
@@ -94,7 +117,7 @@ class Compiled:
         # One program for all three outputs, in which the compiler merges what they share.
         self.outputs = Batched(self._outputs)
         # Gradients take several times a prediction's memory.
-        self.prediction_size = 4 * config.batch_size
+        self.prediction_size = min(4 * config.batch_size, _MOST_PREDICTED)
 
     @property
     def plan(self) -> Plan:
@@ -175,8 +198,25 @@ class Compiled:
         batches = self.outputs(self.seeded(state), PixelInputs(images), self.prediction_size)
         return np.concatenate([outputs.checked().log_probs for _, outputs in batches])
 
+    def start_log_probs(
+        self, state: TrainState, images: Pixels
+    ) -> Callable[[], Float[np.ndarray, "N K"]]:
+        """Start `log_probs`, and return what waits for them. The state may then be donated."""
+        outputs = _started(
+            self.outputs,
+            self.seeded(state),
+            PixelInputs(images),
+            self.prediction_size,
+            lambda outputs: Outputs(outputs.log_probs, None, None),
+        )
+        return lambda: outputs().checked().log_probs
+
     def _of_each(
-        self, apply: Callable[..., Any], stream: _Stream, with_partners: bool = False
+        self,
+        apply: Callable[..., Any],
+        stream: _Stream,
+        with_partners: bool = False,
+        run: Callable[..., Any] = Batched.joined,
     ) -> Callable[..., Any]:
         """`apply(key, state, batch)` as a function of a state and a whole split.
 
@@ -194,7 +234,7 @@ class Compiled:
             rows = RowChooser(split.labels, plan).with_companions(every, range(1))
             rows = jax.tree.map(lambda table: table[0].astype(np.int32), rows)
             own = jax.tree.map(split.take, rows._replace(own=None))._replace(own=split), rows
-            return batched.joined(self.seeded(state), own, self.prediction_size)
+            return run(batched, self.seeded(state), own, self.prediction_size)
 
         return of_split
 
@@ -203,13 +243,23 @@ class Compiled:
         per_image = self._of_each(self.algorithm.objective, _Stream.PREDICT)(state, train)
         return float(per_image.sum(dtype=np.float64))
 
+    def _sample(self, seed: int, key: PRNGKeyArray, state: TrainState, batch: Batch) -> Split:
+        draw: Any = self.algorithm.sample
+        images, label_probs = draw(jax.random.fold_in(key, seed), state, batch)
+        pixels = jnp.clip(jnp.round((images + 1) * 127.5), 0, 255).astype(jnp.uint8)
+        return Split(pixels, label_probs.argmax(axis=1))  # type: ignore[arg-type]
+
     def sampler(self, seed: int = 0) -> Callable[[TrainState, Split], Split]:
         """A function that draws a sample for each label of a split."""
-        draw: Any = self.algorithm.sample
-
-        def sample(key: PRNGKeyArray, state: TrainState, batch: Batch) -> Split:
-            images, label_probs = draw(jax.random.fold_in(key, seed), state, batch)
-            pixels = jnp.clip(jnp.round((images + 1) * 127.5), 0, 255).astype(jnp.uint8)
-            return Split(pixels, label_probs.argmax(axis=1))  # type: ignore[arg-type]
-
+        sample = functools.partial(self._sample, seed)
         return self._of_each(sample, _Stream.SAMPLE, self.algorithm.needs_partners)
+
+    def sample_starter(self) -> Callable[[TrainState, Split], Callable[[], tuple[Split, Any]]]:
+        """A `sampler` that starts, and returns what waits for the samples and their predictions."""
+
+        def classified(key: PRNGKeyArray, state: TrainState, batch: Batch) -> tuple[Split, Array]:
+            samples = self._sample(0, key, state, batch)
+            log_probs = self.algorithm.predict(key, state, feed.as_pixels(samples.images))
+            return samples, log_probs.argmax(axis=1)
+
+        return self._of_each(classified, _Stream.SAMPLE, self.algorithm.needs_partners, _started)

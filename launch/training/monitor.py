@@ -1,10 +1,18 @@
-"""What a run in a workdir does between its steps: logs, validation scores and checkpoints."""
+"""What a run in a workdir does between its steps: logs, validation scores and checkpoints.
+
+Only the loop's thread gives the devices work, so every device and host has it in the same order.
+The background reads what they give back, scores it and writes it, a step's log before its
+checkpoint. Its errors are raised at a pause, which every host leaves by a `hosts.exchange`.
+"""
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
+import numpy as np
+from jaxtyping import Float
 
 from bda_jax import TrainState
 from bda_jax.metrics import classification_scores
@@ -72,36 +80,47 @@ class WorkdirMonitor(Monitor):
         is_saving = self._is_due(self._config.checkpoint_every)
         if is_evaluating or is_saving:
             heap.trim()
-        if is_evaluating:
-            figures = figures | self._evaluated(latest.state, steps)
+        if is_saving:
+            self._saver.wait()  # So that a slow disk does not pile up copies of the state.
         self._saver.raise_if_failed()
-        if devices.is_writer() and (is_evaluating or self._is_due(self._config.log_every)):
-            self._log(latest, figures)
+        if is_evaluating or self._is_due(self._config.log_every):
+            self._progress.show(self._step, figures["step_seconds"])
+            coming = self._start_evaluating(latest.state, steps) if is_evaluating else []
+            times = {"train_seconds": latest.train_seconds, "wall_seconds": latest.wall_seconds}
+            self._saver.submit(self._log, self._step, figures, coming, times)
         self._unsaved = latest
         if is_saving:
             self._save()
+        if not devices.overlaps_with_host():
+            self._saver.wait()
         if is_evaluating or is_saving:
             heap.trim()
 
-    def _evaluated(self, state: TrainState, steps: range) -> Figures:
-        figures: Figures = {}
+    def _start_evaluating(self, state: TrainState, steps: range) -> list[Callable[[], Any]]:
+        """Return functions that each wait for some figures."""
+        coming: list[Callable[[], Any]] = []
         if len(self._val):
-            log_probs = self._compiled.log_probs(state, self._val.images)
-            scores = classification_scores(log_probs, self._val.labels)
-            figures |= finite({f"val_{name}": score for name, score in scores.items()}, steps)
+            log_probs = self._compiled.start_log_probs(state, self._val.images)
+            coming.append(lambda: self._scores(log_probs(), steps))
         if self._samples:
-            figures |= self._samples.look(state, self._step)
-        return figures
+            coming.append(self._samples.look(state, self._step))
+        return coming
 
-    def _log(self, latest: Snapshot, figures: Figures) -> None:
-        times = {"train_seconds": latest.train_seconds, "wall_seconds": latest.wall_seconds}
-        self._logbook.write(self._step, figures | times)
-        self._progress.show(self._step, figures)
+    def _scores(self, log_probs: Float[np.ndarray, "N K"], steps: range) -> Figures:
+        scores = classification_scores(log_probs, self._val.labels)
+        return finite({f"val_{name}": score for name, score in scores.items()}, steps)
+
+    def _log(
+        self, step: int, figures: Figures, coming: list[Callable[[], Any]], times: Figures
+    ) -> None:
+        for awaited in coming:
+            figures = figures | awaited()
+        if devices.is_writer():
+            self._logbook.write(step, figures | times)
+        if (error := figures.get("val_error")) is not None:
+            self._progress.show_error(error)
 
     def _save(self) -> None:
         if self._unsaved and devices.is_writer():
             self._saver.save(self._unsaved)
             self._unsaved = None
-            # On a CPU the save shares the step's cores, and its copy would add to their memory.
-            if not devices.has_accelerator():
-                self._saver.wait()

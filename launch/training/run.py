@@ -14,7 +14,7 @@ from launch.runtime.console import UserError, notice
 from launch.training import loop
 from launch.training.compiled import Compiled
 from launch.training.monitor import WorkdirMonitor
-from launch.training.progress import parameter_counts
+from launch.training.progress import parameter_counts, small_batch_warning
 from launch.training.stepper import Stepper
 from launch.workdir import checkpoints, logbook
 from launch.workdir.checkpoints import Snapshot
@@ -123,6 +123,8 @@ def train(record: Record, data: Dataset, workdir: Workdir | None, started: float
     if workdir is None:
         return Finished(record, model, loop.train(stepper, start, config.steps, loop.Monitor()))
     notice(parameter_counts(start.state))
+    if warning := small_batch_warning(record.choice.name, config, record.task):
+        notice(warning)
     monitor = WorkdirMonitor(model, data, workdir, step)
     with monitor.watching():
         return Finished(record, model, loop.train(stepper, start, config.steps, monitor))

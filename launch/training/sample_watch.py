@@ -1,6 +1,7 @@
 """Pictures of a generator's samples, and a check that it has not collapsed."""
 
 import statistics
+from collections.abc import Callable
 
 import numpy as np
 from jaxtyping import Int
@@ -47,19 +48,24 @@ class SampleWatch:
         rows = rows_by_class(train, num_classes, per_class)
         self._real_spreads = class_spreads(*train.take(np.concatenate(rows)))
         self._sources = one_of_each(np.arange(num_classes).repeat(per_class), train)
-        self._model, self._sample, self._workdir = model, model.sampler(), workdir
+        self._start, self._workdir = model.sample_starter(), workdir
 
-    def look(self, state: TrainState, step: int) -> dict[str, float]:
+    def look(self, state: TrainState, step: int) -> Callable[[], dict[str, float]]:
+        """Start the samples, and return what waits for them and does the host's part."""
+        drawn = self._start(state, self._sources)
+        return lambda: self._reviewed(*drawn(), step)
+
+    def _reviewed(
+        self, samples: Split, predicted: Int[np.ndarray, " N"], step: int
+    ) -> dict[str, float]:
         """Save a grid, warn of collapsed classes, and give the samples' accuracy and diversity.
 
         The accuracy is by the run's classifier. The diversity is the samples' spread within a
         class, over the real images'.
         """
-        samples = self._sample(state, self._sources)
         if devices.is_writer():
             with replacing(self._workdir.grid_file(step)) as file:
                 write_grid(samples, file)
-        predicted = self._model.log_probs(state, samples.images).argmax(axis=1)
         figures = {"sample_accuracy": float(np.mean(predicted == samples.labels))}
         spreads, real = class_spreads(*samples), self._real_spreads
         if not (spreads and any(real.values())):

@@ -18,7 +18,7 @@ from launch.training.compiled import Compiled, CompiledSteps
 def available_bytes(state_bytes: int) -> int:
     """The memory that one device has for a step, with its arguments."""
     if stated := devices.memory_limit():
-        return stated
+        return stated - state_bytes  # A state that is being saved has a copy there.
     # CPU devices share the host's memory with this process, and with a state that is being saved.
     free = limits.host_memory() - psutil.Process().memory_info().rss - state_bytes
     return max(free, 0) // jax.local_device_count()
@@ -33,7 +33,7 @@ def require_memory(lowered: Any, task: Task) -> None:
         height, width, _ = task.image_shape
         raise UserError(
             f"On images of {height}x{width} in {task.num_classes:,} classes, a "
-            f"training step needs {limits.gigabytes(needed)} on each device, which has "
+            f"training step needs {limits.gigabytes(needed)} of memory on each device, which has "
             f"{limits.gigabytes(available)} for it. {LESS_MEMORY}"
         )
 

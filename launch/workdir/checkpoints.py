@@ -13,15 +13,15 @@ import tempfile
 import uuid
 import zlib
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from absl.logging import get_absl_logger
 
 from bda_jax import Learner, TrainState
+from launch.runtime.background import Background
 from launch.runtime.console import UserError, notice
 from launch.workdir.migrations import unchecked
 
@@ -100,7 +100,7 @@ def _checksum(array: np.ndarray) -> int:
 
 
 def _orbax() -> Any:
-    import orbax.checkpoint as ocp  # Slow, and a new run needs it only at its first save.
+    import orbax.checkpoint as ocp  # Slow, and only some commands need it.
 
     return ocp
 
@@ -189,48 +189,37 @@ def _write(folder: Path, step: int, arrays: Arrays) -> None:
         ) from None
 
 
-class Saver:
-    """Writes checkpoints in a thread, one at a time. Leaving its block waits for the last one.
+def _copy(leaf: Any) -> Any:
+    """Start a copy on the leaf's first device, which comes before any later step there."""
+    if isinstance(leaf, jax.Array):
+        return jax.device_put(leaf.addressable_data(0), may_alias=False)
+    return np.array(leaf)
+
+
+def _fetch_and_write(folder: Path, leaves: dict[str, Any]) -> None:
+    arrays = jax.device_get(leaves)
+    leaves.clear()
+    _write(folder, int(arrays["step"]), arrays)
+
+
+class Saver(Background):
+    """Writes checkpoints in the background, each after the tasks that were submitted before it.
 
     The thread is ours because Orbax's own would leave the checks before and after a save to the
-    training loop. A failed save raises from the next call of any method.
+    training loop.
     """
 
     def __init__(self, folder: Path) -> None:
+        super().__init__()
+        _orbax()  # Two threads that import at once can see each other's unfinished modules.
         self._folder = folder
-        self._thread = ThreadPoolExecutor(1, "checkpoints")
-        self._pending: Future[None] | None = None
 
     def save(self, checkpoint: Snapshot) -> None:
-        """Return as soon as the state is copied, so that the next step may donate it."""
-        self.wait()
-        _orbax()  # Two threads that import at once can see each other's unfinished modules.
-        leaves = jax.device_get(named_leaves(checkpoint.state))
-        # On a CPU those are views of the device's buffers.
-        arrays = {name: np.array(leaf) for name, leaf in leaves.items()}
+        """Return at once. The next step may donate the state, of which each save holds a copy."""
+        leaves = {name: _copy(leaf) for name, leaf in named_leaves(checkpoint.state).items()}
         scalars = zip(_SCALARS, checkpoint[1:], strict=True)
-        arrays |= {name: np.array(value, float) for name, value in scalars if value is not None}
-        step = int(arrays["step"])
-        self._pending = self._thread.submit(_write, self._folder, step, arrays)
-
-    def wait(self) -> None:
-        pending, self._pending = self._pending, None
-        if pending:
-            pending.result()
-
-    def raise_if_failed(self) -> None:
-        if self._pending and self._pending.done():
-            self.wait()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        with self._thread:
-            if kind is None:
-                self.wait()
-            elif self._pending and (error := self._pending.exception()):
-                notice(f"Warning: {error}")
+        leaves |= {name: np.array(value, float) for name, value in scalars if value is not None}
+        self.submit(_fetch_and_write, self._folder, leaves)
 
 
 @_without_orbax_logs()

@@ -190,8 +190,16 @@ def as_json(record: Record, workdir: Path) -> dict[str, Any]:
         "class_names": data.pop("class_names"),
         "data": data,
         "versions": _versions(),
-        "devices": devices.describe(),
+        "devices": _devices(record, workdir),
     }
+
+
+def _devices(record: Record, workdir: Path) -> dict[str, Any]:
+    """Return those that trained the model, whose platform sets the precision of its predictions."""
+    if record.platform == jax.default_backend():
+        return devices.describe()
+    saved = read(path)["devices"] if (path := workdir / "config.json").exists() else {}
+    return saved if saved.get("platform") == record.platform else {"platform": record.platform}
 
 
 def _versions() -> dict[str, str]:

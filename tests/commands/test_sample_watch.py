@@ -23,10 +23,13 @@ def test_collapsed_classes_are_named_and_lose_their_labels(collapsed, tmp_path, 
         thirds = images[:, [0, 4, 7]].mean(axis=(2, 3))
         return np.pad(thirds, [(0, 0), (0, 1)], constant_values=1)
 
+    def start(state, split):
+        samples = sample(state, split)
+        return lambda: (samples, log_probs(state, samples.images).argmax(axis=1))
+
     model = types.SimpleNamespace(
         task=types.SimpleNamespace(num_classes=3),
-        sampler=lambda: sample,
-        log_probs=log_probs,
+        sample_starter=lambda: start,
     )
     images, labels = tiny.stripes(60)
     train, description = (
@@ -35,7 +38,7 @@ def test_collapsed_classes_are_named_and_lose_their_labels(collapsed, tmp_path, 
     )
     figures = SampleWatch(model, Dataset(train, None, None, description), Workdir(tmp_path)).look(
         None, 1
-    )
+    )()
     alive = pytest.approx(1 - len(collapsed) / 3, abs=0.02)
     assert figures == {"sample_diversity": alive, "sample_accuracy": alive}
     warning = capsys.readouterr().err
