@@ -6,7 +6,7 @@ it. It may have any size, but a cluster that holds a whole class is that class, 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,15 +75,28 @@ def pixel_copies(images: Pixels, labels: Int[ArrayLike, " N"] | None = None) -> 
     Args:
         labels: Each image's class, or -1 for none.
     """
-    exact = _firsts(_hashes(images))
+    return thumbnail_copies(_hashes(images), lambda rows: thumbnails_of(images, rows), labels)
+
+
+def thumbnails_of(images: Pixels, rows: Int[np.ndarray, " B"]) -> Float[np.ndarray, "B S S"]:
+    """Reduce some of the images to what `thumbnail_copies` compares."""
+    chunks = _image_chunks(images, rows)
+    return np.concatenate([alignment.thumbnails(images[chunk]) for chunk in chunks])
+
+
+def thumbnail_copies(
+    hashes: Int[np.ndarray, " N"],
+    thumbnails_at: Callable[[np.ndarray], np.ndarray],
+    labels: Int[ArrayLike, " N"] | None = None,
+) -> Groups:
+    """`pixel_copies` without the pixels: from their hashes, and any rows' `thumbnails_of`."""
+    exact = _firsts(hashes)
     distinct = np.unique(exact)
-    side = min(*images.shape[1:3], alignment.SIDE)
-    if len(distinct) < 3 or side < _SMALLEST_SIDE:
+    if len(distinct) < 3 or (side := thumbnails_at(distinct[:1]).shape[1]) < _SMALLEST_SIDE:
         return joined(exact)
 
     def reduced(rows: Int[np.ndarray, " B"]) -> Float[np.ndarray, "B S S"]:
-        chunks = _image_chunks(images, distinct[rows])
-        return np.concatenate([alignment.thumbnails(images[chunk]) for chunk in chunks])
+        return thumbnails_at(distinct[rows])
 
     # Each thumbnail is needed about three times, but a large set's would not fit in memory.
     is_small = len(distinct) <= _MOST_THUMBNAILS
@@ -125,9 +138,19 @@ def token_copies(tokens: Any, labels: Int[ArrayLike, " N"] | None = None) -> Gro
     """
     if not len(tokens):
         return np.zeros(0, int)
+    return layout_copies(layouts_of(tokens), labels)
+
+
+def layouts_of(tokens: Any) -> "Layouts":
+    """Reduce at least one image's tokens to what `layout_copies` compares."""
     every = _chunks(np.arange(len(tokens)), _CHUNK_IMAGES)
     parts = (_layouts(np.asarray(tokens[rows])) for rows in every)
-    hashes, layouts, richness = map(np.concatenate, zip(*parts, strict=True))
+    return Layouts(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def layout_copies(reduced: "Layouts", labels: Int[ArrayLike, " N"] | None = None) -> Groups:
+    """`token_copies` without the tokens."""
+    hashes, layouts, richness = reduced
     exact = _firsts(hashes)
     distinct = np.unique(exact)
     if len(distinct) < 3:
@@ -209,13 +232,13 @@ def _class_shares(
     return 1 / np.where(labels < 0, len(labels) - len(labels) // 10, sizes[places])
 
 
-class _Layouts(NamedTuple):
+class Layouts(NamedTuple):
     hashes: Int[np.ndarray, " B"]
     layouts: Float[np.ndarray, "B 4 4 64"]
     richness: Float[np.ndarray, " B"]
 
 
-def _layouts(tokens: Float[np.ndarray, "B L T D"]) -> _Layouts:
+def _layouts(tokens: Float[np.ndarray, "B L T D"]) -> Layouts:
     """Reduce each image's tokens to what `token_copies` compares.
 
     A layout [across, down, 64] is the spectrum of the patch tokens about their mean, over their
@@ -235,7 +258,7 @@ def _layouts(tokens: Float[np.ndarray, "B L T D"]) -> _Layouts:
     # A ResNet's tokens, which are never negative, vary about twice as much on the same images.
     scale = np.where(patches.min(axis=(1, 2, 3)) < 0, 1, 0.5)
     richness = scale * np.maximum(rank.mean(axis=1) - 1, 0)
-    return _Layouts(_hashes(tokens), layouts.swapaxes(1, 2), richness)
+    return Layouts(_hashes(tokens), layouts.swapaxes(1, 2), richness)
 
 
 def _hashes(arrays: np.ndarray) -> Int[np.ndarray, " N"]:

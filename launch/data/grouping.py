@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from bda_jax.metrics import copies
 from launch.data.examples import Dataset, Examples
@@ -42,14 +42,15 @@ def _column(parts: Sequence[Examples], name: str) -> np.ndarray:
     return np.concatenate([getattr(part, name) for part in parts])
 
 
-def _found_by(search: Search, parts: Sequence[Examples]) -> Int[np.ndarray, " N"]:
+def _found_by(
+    search: Search, parts: Sequence[Examples], is_blank: Bool[np.ndarray, " N"]
+) -> Int[np.ndarray, " N"]:
     """Return the groups of copies that `search` finds, but for those that blank images make.
 
     Any two patients may each have a blank slice, so one whose group has images that are not blank
     joins nothing. Sparse drawings look blank too, and with no such group they join their copies.
     """
     labels, groups = _column(parts, "labels"), _column(parts, "groups")
-    is_blank = np.concatenate([copies.is_blank(part.images) for part in parts])
     classes = np.unique(labels, return_inverse=True)[1]
     is_blank_class = np.bincount(classes, is_blank) > np.bincount(classes) / 2
     # A class is whole without its few blank images.
@@ -59,9 +60,16 @@ def _found_by(search: Search, parts: Sequence[Examples]) -> Int[np.ndarray, " N"
 
 
 def _with_copies(parts: Sequence[Examples], search: Search) -> list[Examples]:
-    """Join the parts' groups by the copies that `search` finds, and say so."""
+    is_blank = np.concatenate([copies.is_blank(part.images) for part in parts])
+    return with_copies(parts, search, is_blank)
+
+
+def with_copies(
+    parts: Sequence[Examples], search: Search, is_blank: Bool[np.ndarray, " N"]
+) -> list[Examples]:
+    """Join the parts' groups by the copies that `search` finds, and say so. No pixel is read."""
     labels, ids, groups = (_column(parts, name) for name in ("labels", "ids", "groups"))
-    found = _found_by(search, parts)
+    found = _found_by(search, parts, is_blank)
     if merged := len(np.unique(groups)) - len(np.unique(copies.joined(groups, found))):
         notice(
             f"{merged:,} images are copies or near copies of others. No image is scored by a "
