@@ -24,12 +24,14 @@ class Backbone(NamedTuple):
             The tokens are an array with a row for each image, or `ImageTokens`.
         summary: What the head takes of an image's tokens, for NumPy's arrays and JAX's.
         pooled: Their part [B, L, T, D] in which near copies are sought; None if there is none.
+        has_grid: False if it gives one vector for a whole image, of which no map can be drawn.
     """
 
     identity: Any
     load: Callable[[], tuple[Callable[[Params, Images], Any], Params]]
     summary: Callable[[Any], Any]
     pooled: Callable[[Any], Any] | None = None
+    has_grid: bool = True
 
 
 class TrainingSet(NamedTuple):
