@@ -17,10 +17,11 @@ from tqdm import tqdm
 from bda_jax.metrics import copies
 from launch.configs import choice
 from launch.configs.choice import Choice
-from launch.data import arrays, labels, sources
+from launch.data import arrays, labels, sources, whole_sets
 from launch.data.arrays import Columns
 from launch.data.table_writing import write_table
 from launch.inference import pool, suggestions
+from launch.inference.trained import Trained
 from launch.runs import kinds, run
 from launch.runtime import command
 from launch.runtime.console import UserError, notice
@@ -38,7 +39,7 @@ def _without_model(source: str, chosen: Choice, count: int, uses_labels: bool) -
             names += [classes.names[k] for k in classes.of_image]
     with tqdm(total=len(names), desc="Tokens", unit="image", delay=2, disable=None) as bar:
         for each in pools:
-            each.encode(lambda rows, _: bar.update(len(rows)))
+            each.encode(bar.update)
     if faults := pools[0].faults:
         notice("\n".join([f"Passing over {len(faults):,} files:", *faults.values()]))
     vectors = np.concatenate([each.vectors for each in pools])
@@ -60,6 +61,14 @@ def _without_model(source: str, chosen: Choice, count: int, uses_labels: bool) -
     return [ids[row] for row in suggestions.checked(rows, count)]
 
 
+def _by_model(source: str, trained: Trained, count: int) -> list[str]:
+    columns = Columns(trained.record.choice.config.file_column)
+    images = sources.read_unlabelled(source, columns=columns)
+    pixels = whole_sets.prepared(images, trained.record.data.form, source)
+    ids = arrays.ids_of(images)
+    return [ids[row] for row in trained.suggest(pixels, count)]
+
+
 def main(arguments: Sequence[str]) -> None:
     values = flags.FlagValues()
     workdir, output = folder.define_flags(values, False), Output(values, "A .csv file.", ".csv")
@@ -78,9 +87,7 @@ def main(arguments: Sequence[str]) -> None:
     elif overrides or existing.present:
         raise UserError("A workdir has its own settings and labels. Leave out those, or --workdir.")
     else:
-        predictor = kinds.load(workdir())
-        every, images = predictor.read(source.value)
-        ids = [every[row] for row in predictor.suggest(images, count.value)]
+        ids = _by_model(source.value, kinds.load(workdir()), count.value)
     with output.opened() as file:
         write_table(file, {"id": ids})
     notice(f"Wrote the ids of {len(ids):,} images to {output.path}.")

@@ -6,8 +6,8 @@ it. It may have any size, but a cluster that holds a whole class is that class, 
 """
 
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import scipy
@@ -16,7 +16,8 @@ from jaxtyping import ArrayLike, Bool, Float, Int, UInt8
 from bda_jax.metrics import alignment, linkage
 from bda_jax.nets.token_features import pooling_matrix
 
-Pixels = UInt8[np.ndarray, "N H W C"]
+Pixels: TypeAlias = UInt8[Any, "N H W C"]
+"""An array, or a sequence that gives one for an array of rows. It is read a chunk at a time."""
 Groups = Int[np.ndarray, " N"]
 
 _MARGIN = 0.22
@@ -155,12 +156,13 @@ def layout_copies(reduced: "Layouts", labels: Int[ArrayLike, " N"] | None = None
     distinct = np.unique(exact)
     if len(distinct) < 3:
         return joined(exact)
-    layouts = layouts[distinct]
-    layouts -= layouts.mean(axis=0)
-    energy = np.einsum("nijd,nijd->n", layouts, layouts)
-    layouts /= np.sqrt(energy + 1e-12)[:, None, None, None]
     # A mirror changes the sign of the odd frequencies.
-    even, odd = (layouts[:, parity::2].reshape(len(layouts), -1) for parity in (0, 1))
+    even, odd = (layouts[distinct, parity::2].reshape(len(distinct), -1) for parity in (0, 1))
+    for half in even, odd:
+        half -= half.mean(axis=0)
+    energy = np.vecdot(even, even) + np.vecdot(odd, odd)
+    for half in even, odd:
+        half /= np.sqrt(energy + 1e-12)[:, None]
 
     def distances(rows: Int[np.ndarray, " B"]) -> Float[np.ndarray, "B B"]:
         return 1 - even[rows] @ even[rows].T - abs(odd[rows] @ odd[rows].T)
@@ -261,7 +263,7 @@ def _layouts(tokens: Float[np.ndarray, "B L T D"]) -> Layouts:
     return Layouts(_hashes(tokens), layouts.swapaxes(1, 2), richness)
 
 
-def _hashes(arrays: np.ndarray) -> Int[np.ndarray, " N"]:
+def _hashes(arrays: Iterable[np.ndarray]) -> Int[np.ndarray, " N"]:
     return np.fromiter((hash(array.tobytes()) for array in arrays), np.int64)
 
 

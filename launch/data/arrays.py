@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int, Shaped, UInt8
+from jaxtyping import Float, Int, Shaped
 from PIL import Image
+
+from launch.data.pixels import Pixels
 
 SPLITS = "train", "val", "test"
 _SPLIT_WORDS = {
@@ -121,10 +123,11 @@ class Source(NamedTuple):
 
 
 class Split(NamedTuple):
-    images: UInt8[np.ndarray, "N H W C"]
+    images: Pixels
     labels: Int[np.ndarray, " N"]
 
     def take(self, rows: Int[np.ndarray, "..."]) -> "Split":
+        """Read those rows into arrays."""
         return Split(self.images[rows], self.labels[rows])
 
 

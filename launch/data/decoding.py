@@ -6,7 +6,7 @@ import importlib.util
 import io
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -213,42 +213,48 @@ def pixels(pictures: Pictures, row: int, side: int) -> tuple[Shaped[np.ndarray, 
     return found
 
 
-def _in_threads(work: Callable[[int], Result], count: int, threads: int) -> list[Result]:
-    bar = tqdm(total=count, desc="Reading", unit="image", delay=2, leave=False, disable=None)
-    results: list[Result] = []
+def progress(count: int, is_shown: bool = True) -> tqdm:
+    hidden = None if is_shown else True  # None hides it where there is no terminal.
+    return tqdm(total=count, desc="Reading", unit="image", delay=2, leave=False, disable=hidden)
+
+
+def attempts(
+    work: Callable[[int], Result], rows: Sequence[int], largest: int = 0
+) -> tuple[dict[int, Result], dict[int, str]]:
+    """Return `work(row)` by row, and for each damaged file the cause instead.
+
+    It takes one core, or several if the `largest` image's pixels are given.
+    """
+
+    def attempt(row: int) -> Result | _Damaged:
+        try:
+            return work(row)
+        except _Damaged as error:
+            return error
+
+    threads = max(min(os.cpu_count() or 1, 8, _PIXELS_AT_ONCE // largest), 1) if largest else 1
     # Pillow warns of odd metadata and of large images, neither of which harms the pixels.
-    with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(threads) as pool, bar:
-        for first in range(0, count, _ROWS_AT_ONCE):
-            results += pool.map(work, range(count)[first : first + _ROWS_AT_ONCE])
-            bar.update(len(results) - first)
-    return results
+    with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(threads) as pool:
+        found = dict(zip(rows, (pool.map if threads > 1 else map)(attempt, rows), strict=True))
+    results = {row: x for row, x in found.items() if not isinstance(x, _Damaged)}
+    return results, {row: str(x) for row, x in found.items() if row not in results}
 
 
-def _damage(pictures: Pictures, read: Callable[[Pictures, int], object] | None, row: int) -> str:
-    try:
-        read(pictures, row) if read else pixels(pictures, row, side=1)
-    except _Damaged as error:
-        return str(error)
-    return ""
-
-
-def faults(images: Images, read: Callable[[Pictures, int], object] | None = None) -> dict[int, str]:
-    """Why each file that cannot be decoded, or on which `read` fails, cannot; by its row."""
+def faults(images: Images) -> dict[int, str]:
+    """Why each file that cannot be decoded cannot, by its row."""
     if not isinstance(images, Pictures):
         return {}
-    causes = _in_threads(functools.partial(_damage, images, read), len(images), 1)
-    return {row: cause for row, cause in enumerate(causes) if cause}
+    causes: dict[int, str] = {}
+    with progress(len(images)) as bar:
+        for first in range(0, len(images), _ROWS_AT_ONCE):
+            rows = range(len(images))[first : first + _ROWS_AT_ONCE]
+            causes |= attempts(lambda row: pixels(images, row, side=1)[1], rows)[1]
+            bar.update(len(rows))
+    return causes
 
 
-def for_each(pictures: Pictures, work: Callable[[int], Result], largest: int = 0) -> list[Result]:
-    """`work(row)` on one core, or on several if the `largest` image's pixels are given.
-
-    After one damaged file, all the others are tried, so that they can be mended in one go.
-    """
-    threads = max(min(os.cpu_count() or 1, 8, _PIXELS_AT_ONCE // largest), 1) if largest else 1
-    try:
-        return _in_threads(work, len(pictures), threads)
-    except _Damaged as first:
-        causes = [x for split in pictures.all_splits or [pictures] for x in faults(split).values()]
-        lines = [f"{len(causes):,} images cannot be used:", *causes] if causes[1:] else [str(first)]
-        raise UserError("\n".join(lines)) from None
+def refusal(parts: Sequence[Images], first: str) -> UserError:
+    """After the `first` damaged file, try all the others, so that they can be mended in one go."""
+    causes = [cause for part in parts for cause in faults(part).values()]
+    lines = [f"{len(causes):,} images cannot be used:", *causes] if causes[1:] else [first]
+    return UserError("\n".join(lines))

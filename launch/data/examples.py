@@ -1,26 +1,19 @@
 """Prepared images, with all that is known of each from the reader to the report."""
 
 import dataclasses
-import hashlib
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from jaxtyping import Bool, Float, Int, Shaped, UInt8, UInt64
+from jaxtyping import Bool, Float, Int, Shaped, UInt64
 
 from launch.data import arrays
 from launch.data.arrays import DECODER, ImageForm, Images, Raw, Split
 from launch.data.files import as_text
 from launch.data.intensities import PixelRange
-
-Pixels = UInt8[np.ndarray, "N H W C"]
-
-
-def digests_of(images: Pixels) -> UInt64[np.ndarray, " N"]:
-    hashes = (hashlib.blake2b(image.tobytes(), digest_size=8).digest() for image in images)
-    return np.frombuffer(b"".join(hashes), "<u8")
+from launch.data.pixels import Pixels, digests_of, taken
 
 
 def column_of(values: Sequence[Any]) -> Shaped[np.ndarray, " N"]:
@@ -99,7 +92,8 @@ class Examples:
         return len(self.labels)
 
     def take(self, rows: np.ndarray) -> Self:
-        return type(self)(*(column[rows] for column in vars(self).values()))
+        images, *others = vars(self).values()
+        return type(self)(taken(images, rows), *(column[rows] for column in others))
 
     @property
     def split(self) -> Split:

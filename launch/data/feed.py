@@ -97,5 +97,5 @@ def streamed(train: Split, plan: Plan) -> Feed:
 
 
 def choose(train: Split, plan: Plan) -> Feed:
-    fits = all(hosts.exchange(train.images.nbytes <= devices.resident_bytes()))
-    return (resident if fits else streamed)(train, plan)
+    fits = isinstance(train.images, np.ndarray) and train.images.nbytes <= devices.resident_bytes()
+    return (resident if all(hosts.exchange(fits)) else streamed)(train, plan)

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from launch.configs import RunConfig
-from launch.data import arrays, decoding, grouping, in_memory, labels, page_labels, sources
+from launch.data import arrays, grouping, in_memory, labels, page_labels, sources, whole_sets
 from launch.data.arrays import GUESSED, Columns, Images, Source
 from launch.data.examples import Dataset, Description, Examples, Pixels
+from launch.data.pixels import chunks_of
 from launch.data.preparation import prepared_like
+from launch.data.remarks import Remarks
 from launch.runtime.console import UserError, notice
 
 
@@ -46,13 +48,31 @@ def labelled(
     return grouping.of_source([examples], [raw.groups], near_copies)[0]
 
 
+def _offered(images: Images, like: Description, source: str) -> Examples:
+    """Prepare a pool, without its damaged files."""
+    where, remarks = "The unlabelled images", Remarks()
+    pixels, rows, faults = whole_sets.readable(images, like.form, where, remarks)
+    if pixels is None:
+        raise UserError("\n".join([f"{where} cannot be used:", *faults.values()]))
+    if faults:
+        notice("\n".join(["Passing over unlabelled images:", *faults.values()]))
+        images = arrays.take(images, rows)
+    remarks.announce(where, like.image_shape)
+    offered = Examples.of(pixels)
+    return (
+        offered
+        if source == in_memory.NAME
+        else offered.named_after(images, sources.root_of(source))
+    )
+
+
 def with_pool(
     data: Dataset, config: RunConfig, given: Any = None, of_source: Images | None = None
 ) -> Dataset:
     """`data` with the pool that is `given`, or in `config.unlabelled`, or else `of_source`.
 
     The run's own images are left out, so the labelled source can be the pool too, and the scores
-    are still of images that training never saw.
+    are still of images that training never saw. What is `given` may be prepared `Examples`.
     """
     if not config.unlabelled and of_source is None:
         return data
@@ -67,24 +87,17 @@ def with_pool(
         given = sources.read_unlabelled(config.unlabelled, "train", Columns(config.file_column))
         given = page_labels.without_foreign(given, config.data)
     given = of_source if given is None else given
-    where = "The unlabelled images"
-    try:
-        offered = Examples.of(prepared_like(given, data.description.form, where))
-    except UserError:
-        faults = decoding.faults(given)
-        if not 0 < len(faults) < len(given):
-            raise
-        notice("\n".join(["Passing over unlabelled images:", *faults.values()]))
-        given = arrays.take(given, [row for row in range(len(given)) if row not in faults])
-        offered = Examples.of(prepared_like(given, data.description.form, where))
-    if (source := config.unlabelled or config.data) != in_memory.NAME:
-        offered = offered.named_after(given, sources.root_of(source))
+    source = config.unlabelled or config.data
+    offered = given if isinstance(given, Examples) else _offered(given, data.description, source)
     known = data.column("digests")
     pool = offered.take(~np.isin(offered.digests, known))
     own = f" {len(offered) - len(pool):,} are in the run's own splits." * (len(pool) < len(offered))
     notice(f"{len(pool):,} unlabelled images, of the {len(offered):,} given.{own}")
+    fingerprint = hashlib.sha256()
+    for chunk in chunks_of(pool.images):
+        fingerprint.update(chunk.data)
     description = data.description._replace(
         num_unlabelled=len(pool),
-        unlabelled_fingerprint=hashlib.sha256(pool.images.data).hexdigest(),
+        unlabelled_fingerprint=fingerprint.hexdigest(),
     )
     return data._replace(description=description, pool=pool) if len(pool) else data

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +14,9 @@ MOST_IMAGES = 2_000_000
 MOST_CLASSES = 10_000
 LONGEST_SIDE = 1024
 """Of an image after resizing, unless config.max_image_size is larger."""
+
+MEMORY_VARIABLE = "BDA_JAX_MEMORY_GB"
+"""The most memory that a command counts on, such as its share of a node."""
 
 _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
@@ -30,9 +34,18 @@ def _cgroup_limits() -> Iterator[int]:
                     yield int((_CGROUP_ROOT / controllers / folder / name).read_text())
 
 
+def _stated_limits() -> list[int]:
+    if not (text := os.environ.get(MEMORY_VARIABLE)):
+        return []
+    with contextlib.suppress(ValueError, OverflowError):
+        if (size := round(float(text) * 1e9)) > 0:
+            return [size]
+    raise UserError(f"{MEMORY_VARIABLE} must be a positive number of gigabytes, given {text!r}.")
+
+
 def host_memory() -> int:
-    """The bytes of this machine, or of the container or Slurm job that the command runs in."""
-    return min([psutil.virtual_memory().total, *_cgroup_limits()])
+    """The bytes of this machine, its container or Slurm job, or else those that the user states."""
+    return min([psutil.virtual_memory().total, *_cgroup_limits(), *_stated_limits()])
 
 
 def gigabytes(count: float) -> str:
@@ -45,7 +58,7 @@ def check_count(count: int, where: object) -> None:
 
 
 def check_saved(size: int, where: object) -> None:
-    """Arrays are read whole."""
+    """For what is read whole."""
     if size > (limit := host_memory() // 2):
         raise UserError(
             f"{where} holds {gigabytes(size)} of arrays, and the limit is half of the memory, "
@@ -53,20 +66,27 @@ def check_saved(size: int, where: object) -> None:
         )
 
 
-def check_prepared(
-    count: int, shape: tuple[int, int, int], where: str, longest: float = math.inf
-) -> None:
-    """Prepared images are held twice while they are divided into splits."""
+def is_large(size: int) -> bool:
+    """Whether a set of that many bytes should stay on disk. A run copies one in memory thrice."""
+    return size > host_memory() // 16
+
+
+def most_in_memory() -> int:
+    return host_memory() // 3
+
+
+def check_in_memory(count: int, shape: tuple[int, int, int], where: str) -> None:
     check_count(count, where)
-    size, limit = count * math.prod(shape), host_memory() // 3
-    if max(shape[:2]) > longest:
-        cause = f"images of {shape[0]}x{shape[1]} are over the limit of {longest} a side"
-    elif size > limit:
-        cause = (
-            f"{count:,} images of {shape[0]}x{shape[1]} take {gigabytes(size)}, and the limit is "
-            f"a third of the memory, {gigabytes(limit)}"
+    if (size := count * math.prod(shape)) and size > (limit := most_in_memory()):
+        raise UserError(
+            f"{where}: {count:,} images of {shape[0]}x{shape[1]} take {gigabytes(size)}, and the "
+            f"limit is a third of the memory, {gigabytes(limit)}. Give fewer at a time."
         )
-    else:
-        return
-    side = min(math.isqrt(limit // (count * shape[2])), 64)
-    raise UserError(f"{where}: {cause}. Give fewer, or train with --config.image_size={side}.")
+
+
+def check_side(shape: tuple[int, int, int], longest: int, where: str) -> None:
+    if max(shape[:2]) > longest:
+        raise UserError(
+            f"{where}: images of {shape[0]}x{shape[1]} are over the limit of {longest} a side. "
+            "Train with --config.image_size=64."
+        )

@@ -13,11 +13,12 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from launch.configs import RunConfig
-from launch.data import arrays, limits, sources
+from launch.data import arrays, sources, whole_sets
 from launch.data.arrays import ImageForm, Images, Pictures
-from launch.data.examples import Dataset, Examples, Pixels, column_of, digests_of
+from launch.data.examples import Dataset, Examples, column_of
 from launch.data.files import as_text
-from launch.data.preparation import prepared_like
+from launch.data.pixels import Pixels, digests_of, taken
+from launch.data.remarks import Remarks
 from launch.data.table_writing import write_table
 from launch.runtime import console
 from launch.runtime.console import UserError, notice
@@ -27,7 +28,7 @@ POOL = "unlabelled"
 SYNTHETIC = "synthetic"
 """The split of an outside generator's images."""
 HEADER = "id,label,split,group,selection,digest"
-_SEARCHED_AT_ONCE = 256
+_SEARCHED_AT_ONCE, _SEARCHES_PER_SET = 256, 16
 
 
 class Row(NamedTuple):
@@ -128,16 +129,17 @@ def parse(text: str) -> Manifest:
         raise ValueError(repr(error)) from None
 
 
-def readable(images: Images, form: ImageForm) -> Iterator[tuple[Images, Pixels]]:
+def readable(images: Images, form: ImageForm, set_size: int = 0) -> Iterator[tuple[Images, Pixels]]:
     """Yield parts of `images` with their pixels, without the files that cannot take that form."""
     try:
-        pixels = prepared_like(images, form, "The images")
+        pixels, rows, faults = whole_sets.readable(images, form, "The images", Remarks(), set_size)
     except UserError:
         if isinstance(images, Pictures) and len(images) > 1:
             for half in np.array_split(np.arange(len(images)), 2):
-                yield from readable(arrays.take(images, half), form)
+                yield from readable(arrays.take(images, half), form, set_size)
     else:
-        yield images, pixels
+        if pixels is not None:
+            yield arrays.take(images, rows) if faults else images, pixels
 
 
 def _candidates(rows: Manifest, source: str) -> Iterator[Images]:
@@ -146,10 +148,11 @@ def _candidates(rows: Manifest, source: str) -> Iterator[Images]:
         present = [row for row in rows if (root / row.file).is_file()]
         if present:
             yield Pictures.of_files([x.id for x in present], [root / x.file for x in present])
+    size = max(_SEARCHED_AT_ONCE, len(rows) // _SEARCHES_PER_SET)
     for images in sources.every_image(source):
         if isinstance(images, Pictures):
-            for first in range(0, len(images), _SEARCHED_AT_ONCE):
-                yield arrays.take(images, range(len(images))[first : first + _SEARCHED_AT_ONCE])
+            for first in range(0, len(images), size):
+                yield arrays.take(images, range(len(images))[first : first + size])
         else:
             yield images
 
@@ -169,22 +172,30 @@ def _labels_and_targets(
 
 def load(rows: Manifest, source: str, form: ImageForm, class_names: Sequence[str]) -> Examples:
     """Find each row's image in the source: at its path, and else by its digest."""
-    limits.check_prepared(len(rows), form.shape, source)
-    pixels, root = np.empty((len(rows), *form.shape), np.uint8), sources.root_of(source)
+    root = sources.root_of(source)
+    parts: list[Pixels] = [np.empty((0, *form.shape), np.uint8)]
+    places, count = np.zeros(len(rows), int), 0
     files: list[Path | None] = [None] * len(rows)
     digest_at: dict[Path | None, int] = {}
     wanted = collections.defaultdict(list)
     for at, row in enumerate(rows):
         wanted[row.digest].append(at)
     with console.muted():
-        candidates = (x for images in _candidates(rows, source) for x in readable(images, form))
+        candidates = (
+            x for some in _candidates(rows, source) for x in readable(some, form, len(rows))
+        )
         while wanted and (found := next(candidates, None)):
             images, prepared = found
+            kept: list[int] = []
             paths = arrays.files_of(images)
-            for image, digest, path in zip(prepared, digests_of(prepared), paths, strict=True):
-                digest_at[path] = int(digest)
-                for at in wanted.pop(int(digest), ()):
-                    pixels[at], files[at] = image, path
+            for row_found, digest in enumerate(digests_of(prepared).tolist()):
+                digest_at[paths[row_found]] = digest
+                if digest in wanted:
+                    for at in wanted.pop(digest):
+                        places[at], files[at] = count + len(kept), paths[row_found]
+                    kept.append(row_found)
+            parts.append(taken(prepared, np.array(kept, int)))
+            count += len(kept)
     if missing := sorted(at for places in wanted.values() for at in places):
         raise UserError(
             f"{source} has changed since the run: {len(missing):,} of its {len(rows):,} images are "
@@ -201,7 +212,7 @@ def load(rows: Manifest, source: str, form: ImageForm, class_names: Sequence[str
         notice(f"{renamed:,} of the run's images were found under other names in {source}.")
     labels, targets = _labels_and_targets(rows, class_names)
     return Examples(
-        images=pixels,
+        images=taken(np.concatenate(parts), places),
         labels=labels,
         ids=column_of(ids),
         digests=np.array([row.digest for row in rows], np.uint64),

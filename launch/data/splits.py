@@ -9,10 +9,11 @@ from jaxtyping import Int
 
 from bda_jax._core.groups import stratified_order
 from launch.configs import RunConfig
-from launch.data import arrays, grouping, in_memory, labels, limits, sources
+from launch.data import arrays, grouping, in_memory, labels, limits, sources, whole_sets
 from launch.data.arrays import Columns, ImageForm, Raw, Source
-from launch.data.examples import Dataset, Description, Examples, Pixels
-from launch.data.preparation import Survey, prepared_like
+from launch.data.examples import Dataset, Description, Examples
+from launch.data.pixels import Pixels, chunks_of
+from launch.data.whole_sets import SetSurvey
 from launch.runtime.console import UserError, notice
 
 Rows = Int[np.ndarray, " N"]
@@ -93,11 +94,13 @@ def _training_classes(source: Source, config: RunConfig) -> labels.Classes:
 
 def _in_own_form(source: Source, config: RunConfig) -> tuple[dict[str, Pixels], ImageForm]:
     """Prepare every split in the form that suits the training split. Cheap checks come first."""
-    surveys = {name: Survey(raw.images, raw.where) for name, raw in source.splits.items()}
-    shape = surveys["train"].shape(config.image_size, config.max_image_size)
     count = sum(len(raw.images) for raw in source.splits.values())
-    longest = max(limits.LONGEST_SIDE, config.max_image_size)
-    limits.check_prepared(count, shape, config.data, longest)
+    side = config.image_size or config.max_image_size
+    surveys = {
+        name: SetSurvey(raw.images, raw.where, count, side) for name, raw in source.splits.items()
+    }
+    shape = surveys["train"].shape(config.image_size, config.max_image_size)
+    limits.check_side(shape, max(limits.LONGEST_SIDE, config.max_image_size), config.data)
     areas = [height * width for height, width in surveys["train"].sizes.elements()]
     config.check_shrinking(float(np.median(areas)), shape[0] * shape[1])
     resizings = filter(None, (survey.resizing(shape) for survey in surveys.values()))
@@ -121,9 +124,12 @@ def prepared(
     if config.data != in_memory.NAME:
         notice(f"Read from {config.data}:\n{sources.summary(source)}")
         root = sources.root_of(config.data)
+    limits.check_count(count := sum(map(len, numbers.values())), config.data)
     if form:
-        limits.check_prepared(sum(map(len, numbers.values())), form.shape, config.data)
-        images = {n: prepared_like(raw.images, form, raw.where) for n, raw in source.splits.items()}
+        images = {
+            name: whole_sets.prepared(raw.images, form, raw.where, count)
+            for name, raw in source.splits.items()
+        }
     else:
         images, form = _in_own_form(source, config)
     parts = [
@@ -200,9 +206,10 @@ def fingerprint(parts: Sequence[Examples]) -> str:
     """Hash the pixels, labels and any targets of the training, validation and test images."""
     digest = hashlib.sha256()
     for part in parts:
-        for array in part.images, part.labels:
-            digest.update(repr(array.shape).encode())
-            digest.update(np.ascontiguousarray(array).reshape(-1).data)
+        digest.update(repr(part.images.shape).encode())
+        for chunk in chunks_of(part.images):
+            digest.update(chunk.data)
+        digest.update(repr(part.labels.shape).encode() + part.labels.tobytes())
         digest.update(part.targets[~np.isnan(part.targets)].tobytes())
     return digest.hexdigest()
 

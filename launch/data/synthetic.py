@@ -6,10 +6,9 @@ import numpy as np
 
 from bda_jax.metrics import copies
 from launch.configs import RunConfig
-from launch.data import labels, sources
+from launch.data import labels, sources, whole_sets
 from launch.data.arrays import GUESSED, Columns
 from launch.data.examples import Dataset, Examples
-from launch.data.preparation import prepared_like
 from launch.runtime.console import UserError, notice
 
 
@@ -23,7 +22,7 @@ def _read(config: RunConfig, data: Dataset) -> Examples:
         raise UserError(f"{name} has no training split, only {', '.join(source.splits)}.")
     raw = source.splits.get("train") or next(iter(source.splits.values()))
     numbers = labels.numbered_like(raw, source.class_names, like.class_names, like.class_labels)
-    images = prepared_like(raw.images, like.form, raw.where)
+    images = whole_sets.prepared(raw.images, like.form, raw.where)
     return Examples.of(images, numbers).named_after(raw.images, sources.root_of(name))
 
 

@@ -15,18 +15,20 @@ from bda_jax.kernels import ImageTokens
 from launch.runtime.console import UserError
 from launch.runtime.storage import cache_dir, replacing
 
-_BOUND = "BDA_JAX_TOKEN_CACHE_GB"
+BOUND_VARIABLE = "BDA_JAX_TOKEN_CACHE_GB"
 _DEFAULT_GIGABYTES = 5
 _CLAIMS = 20
 """A job counts the cache again after writing this fraction of it, since others write too."""
 
 
 def _bound() -> int:
-    text = os.environ.get(_BOUND) or _DEFAULT_GIGABYTES
+    text = os.environ.get(BOUND_VARIABLE) or _DEFAULT_GIGABYTES
     try:
         return max(round(float(text) * 1e9), 0)
     except (ValueError, OverflowError):
-        raise UserError(f"{_BOUND} must be a number of gigabytes, given {text!r}.") from None
+        raise UserError(
+            f"{BOUND_VARIABLE} must be a number of gigabytes, given {text!r}."
+        ) from None
 
 
 class TokenCache:
@@ -45,28 +47,28 @@ class TokenCache:
     def _path(self, digest: int) -> str:
         return str(self._folder / f"{digest:016x}")
 
-    def claim(self, digests: Iterable[int]) -> list[bool]:
-        """Mark the entries as used now, and say which there are."""
+    def holds(self, digests: Iterable[int]) -> list[bool]:
+        return [bool(self._bound) and os.access(self._path(x), os.R_OK) for x in digests]
+
+    def claim(self, digests: Iterable[int]) -> None:
+        """Mark the entries as used now."""
         paths = [self._path(digest) for digest in digests]
         self._claimed.update(paths)
-        if not self._bound:
-            return [False] * len(paths)
-        for path in paths:
+        for path in paths if self._bound else ():
             with contextlib.suppress(OSError):
                 os.utime(path)
-        return [os.access(path, os.R_OK) for path in paths]
 
     def get(self, digest: int) -> np.ndarray | ImageTokens | None:
         """An entry is a checksum, and then a .npy file."""
         if self._bound:
             with contextlib.suppress(OSError), open(self._path(digest), "rb") as file:  # noqa: PTH123
                 if file.read(4) == _checksum(digest, content := file.read()):
-                    return _from_record(np.load(io.BytesIO(content)))
+                    return from_record(np.load(io.BytesIO(content)))
         return None
 
     def put(self, digest: int, tokens: np.ndarray | ImageTokens) -> bool:
         """Whether it was kept."""
-        np.save(content := io.BytesIO(), _as_record(tokens))
+        np.save(content := io.BytesIO(), as_record(tokens))
         entry = _checksum(digest, content.getvalue()) + content.getvalue()
         with contextlib.suppress(OSError):
             if self._room < len(entry) and not self._is_full:
@@ -93,7 +95,7 @@ class TokenCache:
         return min(free, wanted)
 
 
-def _as_record(tokens: np.ndarray | ImageTokens) -> np.ndarray:
+def as_record(tokens: np.ndarray | ImageTokens) -> np.ndarray:
     """Return named parts as one structured array, which loads much faster than a zip file."""
     if not isinstance(tokens, ImageTokens):
         return tokens
@@ -102,7 +104,7 @@ def _as_record(tokens: np.ndarray | ImageTokens) -> np.ndarray:
     return np.array(tuple(parts.values()), fields)
 
 
-def _from_record(record: np.ndarray) -> np.ndarray | ImageTokens:
+def from_record(record: np.ndarray) -> np.ndarray | ImageTokens:
     if record.dtype.names is None:
         return record
     return ImageTokens(**{name: record[name] for name in record.dtype.names})

@@ -6,7 +6,8 @@ from jaxtyping import Int
 from bda_jax.metrics import copies
 from launch.configs import RunConfig
 from launch.data import grouping
-from launch.data.examples import Dataset, Pixels
+from launch.data.examples import Dataset
+from launch.data.pixels import Pixels, digests_of
 from launch.features.encoders import Encoder
 
 
@@ -23,7 +24,15 @@ def settled(data: Dataset, config: RunConfig, encoder: Encoder) -> Dataset:
 
 def of_unlabelled(images: Pixels, config: RunConfig, encoder: Encoder) -> Int[np.ndarray, " N"]:
     """Return a group for each image."""
+    tokens = encoder.pooled(images) if config.near_copies else None
+    return by_layouts(images, None if tokens is None else copies.layouts_of(tokens), config)
+
+
+def by_layouts(
+    images: Pixels, layouts: copies.Layouts | None, config: RunConfig
+) -> Int[np.ndarray, " N"]:
+    """`of_unlabelled`, given what is needed of any tokens."""
     if not config.near_copies:
-        return copies.exact_copies(images)
-    groups, tokens = copies.pixel_copies(images), encoder.pooled(images)
-    return groups if tokens is None else copies.joined(groups, copies.token_copies(tokens))
+        return copies.joined(digests_of(images))
+    groups = copies.pixel_copies(images)
+    return groups if layouts is None else copies.joined(groups, copies.layout_copies(layouts))

@@ -11,7 +11,7 @@ from bda_jax.gp.link import USUAL_SCALE
 from bda_jax.heads import Fit
 from bda_jax.interfaces import Moments
 from bda_jax.metrics.uncertainty import epistemic_fraction
-from launch.data.examples import Pixels
+from launch.data.pixels import LazyImages, Pixels, chunks_of
 from launch.models.base import FEW_IMAGES, Model, compiled
 from launch.runtime.batches import Batched
 from launch.training.compiled import Outputs
@@ -41,11 +41,17 @@ def features_of(outputs: Outputs, images: Any) -> Float[np.ndarray, "N D"]:
     """The model's own, or else its probabilities beside a thumbnail."""
     if outputs.features is not None:
         return outputs.features.astype(np.float32)
-    xp, thumbnails = outputs.log_probs.__array_namespace__(), images / np.float32(255)
+    xp = outputs.log_probs.__array_namespace__()
+    chunks = chunks_of(images) if isinstance(images, LazyImages) else [images]
+    return xp.hstack([xp.exp(outputs.log_probs), xp.vstack([_thumbnails(x, xp) for x in chunks])])
+
+
+def _thumbnails(images: Any, xp: Any) -> Any:
+    thumbnails = images / np.float32(255)
     for axis in 1, 2:
         parts = xp.array_split(thumbnails, min(images.shape[axis], _THUMBNAIL_SIDE), axis)
         thumbnails = xp.stack([part.mean(axis) for part in parts], axis)
-    return xp.hstack([xp.exp(outputs.log_probs), thumbnails.reshape(len(images), -1)])
+    return thumbnails.reshape(len(images), -1)
 
 
 def novelty_of(outputs: Outputs, on_features: Moments | None) -> Any:

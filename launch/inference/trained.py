@@ -16,6 +16,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt8
 from launch.data import further, grouping, in_memory, manifest, preparation
 from launch.data.arrays import Columns
 from launch.data.examples import Dataset, Examples, Pixels
+from launch.data.pixels import LazyImages
 from launch.data.splits import Reading, columns_of
 from launch.features import near_copies
 from launch.inference import overlays, scoring
@@ -212,7 +213,10 @@ class Trained(abc.ABC):
                 f"{dtype} {list(shape)}; the predictor's prepare(images) converts them"
             )
 
-    def _pixels(self, images: ArrayLike) -> Pixels:
+    def _pixels(self, images: Any) -> Pixels:
+        if isinstance(images, LazyImages):
+            self._require_prepared(images[:0])
+            return images
         self._require_prepared(images)
         return np.asarray(images)
 

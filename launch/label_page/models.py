@@ -4,7 +4,6 @@ One keeps quick guesses and suggestions up with the labels. The other computes t
 makes the run's full fit whenever the labeller pauses, or the labels have grown by half.
 """
 
-import dataclasses
 import functools
 import math
 import threading
@@ -16,9 +15,8 @@ import jax
 import numpy as np
 
 from bda_jax.metrics import copies
-from launch.data import arrays, limits
-from launch.data.examples import Pixels
-from launch.data.intensities import BYTES
+from launch.data import arrays, sources
+from launch.data.examples import Examples
 from launch.inference import suggestions
 from launch.inference.pool import Pool
 from launch.inference.predictor import Predictor
@@ -71,8 +69,6 @@ class Models:
         self.problem, self.is_fitting, self.is_encoded = "", False, False
         self._fitted: Marks | None = None
         self._changed, self._is_closing, self._fits = time.monotonic(), False, 0
-        limits.check_prepared(len(pool), pool.record.data.image_shape, pool.config.unlabelled)
-        self._pixels = np.zeros((len(pool), *pool.record.data.image_shape), np.uint8)
         self._threads = [
             threading.Thread(target=self._guarded, args=[loop], daemon=True)
             for loop in (self._keep_guessing, self._keep_fitting)
@@ -150,13 +146,12 @@ class Models:
                 guesses = guesses if log_probs is None else Guesses(marks, classes, log_probs)
             self.quick = guesses
 
-    def _keep(self, rows: np.ndarray, pixels: Pixels) -> None:
-        self._pixels[rows] = pixels
+    def _stop_if_needless(self, _: int) -> None:
         if self._is_closing and not self.can_fit:
             raise _Closed
 
     def _keep_fitting(self) -> None:
-        self.pool.encode(self._keep)
+        self.pool.encode(self._stop_if_needless)
         self.is_encoded = True
         while not (self._is_closing and self._fitted is self.store.marks):
             time.sleep(_POLL_SECONDS)
@@ -171,6 +166,12 @@ class Models:
                 self._guarded(self._fit)
                 self.is_fitting = False
 
+    @functools.cached_property
+    def _examples(self) -> Examples:
+        """The pool, once it is encoded."""
+        root = sources.root_of(self.pool.config.unlabelled)
+        return Examples.of(self.pool.prepared).named_after(self.pool.images, root)
+
     def _fit(self) -> None:
         marks, (chosen, like) = self.store.marks, self.pool.record[:2]
         if not self.can_fit:
@@ -183,10 +184,7 @@ class Models:
         foreign = {file for file, mark in marks.items() if mark.label == NO_CLASS}
         rows = [row for row in self.in_order if row not in self.pool.faults]
         rows = [row for row in rows if self.files[row] not in foreign]
-        pool: Any = self.pool.images
-        if like.pixel_range == BYTES:  # Prepared pixels of another range would be scaled twice.
-            pool = dataclasses.replace(pool, open=self._pixels.__getitem__)
-        given = Given(pool=arrays.take(pool, rows), form=like.form)
+        given = Given(pool=self._examples.take(np.array(rows, int)), form=like.form)
         # The labels are a person's work, and the model is not, whatever has become of its images.
         predictor, self.result = run.train(chosen, self.workdir, given, overwrite=True)
         self.take(self._verdict_of(cast(Predictor, predictor), marks))
@@ -197,7 +195,7 @@ class Models:
         groups = copies.joined(pool.groups, np.array(patients))
         features = suggestions.standardised(pool.vectors, pool.embedding_size)
         return Verdict.of(
-            predictor, self._pixels, features, groups, self.files, marks, self.max_error
+            predictor, pool.prepared, features, groups, self.files, marks, self.max_error
         )
 
     def take(self, verdict: Verdict) -> None:

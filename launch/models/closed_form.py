@@ -17,7 +17,7 @@ from bda_jax.heads.batches import padded_batches
 from launch.configs.one_pass import TrainingSet
 from launch.data import manifest
 from launch.data.examples import Dataset, Examples, Pixels, digests_of
-from launch.features.encoders import PixelInputs
+from launch.features.encoders import PixelInputs, TokenEncoder
 from launch.fitting import changes, sums
 from launch.models.base import Explanation, Insights, Job, Model, Network
 from launch.runtime import devices, heap, hosts
@@ -199,7 +199,8 @@ class ClosedForm(Model):
 
     @property
     def has_maps(self) -> bool:
-        return self.fit.has_maps
+        has_grid = not isinstance(self.encoder, TokenEncoder) or self.encoder.backbone.has_grid
+        return self.fit.has_maps and has_grid
 
     def _map_shape(self) -> tuple[int, int]:
         height, width, _ = self.record.data.image_shape

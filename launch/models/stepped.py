@@ -89,6 +89,8 @@ class Stepped(Model):
         begun: Record, new: Record, data: Dataset, workdir: Workdir, overwrite: bool
     ) -> Record:
         workdir.refuse(record.data_differences(begun, new.data))
+        if max(checkpoints.saved_steps(workdir.checkpoints), default=0) >= new.choice.config.steps:
+            return begun._replace(data=new.data)  # A finished run predicts as it was trained.
         if begun.platform != new.platform and new.choice.config.precision == "auto":
             notice(
                 f"The run moves from {begun.platform} to {new.platform}: networks compute in "

@@ -39,15 +39,21 @@ def resolve(name: str, overrides: dict[str, Any], path: str | None) -> tuple[Cho
     return chosen, str(path)
 
 
-def _require_same_run(chosen: Choice, data: Dataset) -> None:
-    """Each process has its own command line and its own copy of the data."""
+def _require_same_config(chosen: Choice) -> None:
+    """Each process has its own command line."""
     settings = dataclasses.asdict(chosen.config)
     for path in *record.SOURCES, "backbone", "backbone_revision", "text_backbone":
         settings.pop(path, None)
     hosts.require_same(
         {f"config.{name}": value for name, value in settings.items()}
-        | {
-            "the config file's checksum": zlib.crc32(chosen.code().encode()),
+        | {"the config file's checksum": zlib.crc32(chosen.code().encode())}
+    )
+
+
+def _require_same_data(data: Dataset) -> None:
+    """Each process may have its own copy of the data."""
+    hosts.require_same(
+        {
             "the data's digest": data.description.fingerprint[:16],
             "the unlabelled images' digest": data.description.unlabelled_fingerprint[:16],
             "the synthetic images' digest": data.description.synthetic_fingerprint[:16],
@@ -93,6 +99,9 @@ def learn(
     """Return the trained model with its thresholds, and the data with their final groups."""
     config, encoding_started = run.choice.config, time.perf_counter()
     kind, encoder = kind_of(config), encoders.encoder_of(config, run.task)
+    for examples in *data.parts, data.pool:
+        if examples:
+            encoder.share(examples.images)
     data = near_copies.settled(data, config, encoder)
     job = Job(run, data, encoder, workdir, started or encoding_started, encoding_started)
     trained = kind.trained.calibrated(kind.model.learn(job), data)
@@ -131,8 +140,9 @@ def train(
     # One of several processes cannot just end on a signal, even when it has nothing to save.
     signals = stops.deferred() if hosts.several() else contextlib.nullcontext()
     with signals, hosts.together(), contextlib.ExitStack() as stack:
+        _require_same_config(chosen)
         data = load_data(chosen, workdir, given, overwrite)
-        _require_same_run(chosen, data)
+        _require_same_data(data)
         notice(
             f"{len(data.train):,} training, {len(data.val):,} validation and "
             f"{len(data.test):,} test images {kind_of(chosen.config).trained.subject(data)}, "

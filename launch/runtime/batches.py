@@ -2,15 +2,27 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from launch.runtime import devices
+
+Item = TypeVar("Item")
+
+
+def ahead(items: Iterable[Item]) -> Iterator[Item]:
+    """Yield the items, while a thread makes the next one."""
+    remaining, end = iter(items), object()
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, remaining, end)
+        while (item := coming.result()) is not end:
+            coming = pool.submit(next, remaining, end)
+            yield cast(Item, item)
 
 
 class Batched:
@@ -28,6 +40,10 @@ class Batched:
         whole, split = PartitionSpec(), PartitionSpec(devices.AXIS)
         specs: Any = {"in_specs": (whole, split), "out_specs": split, "check_vma": False}
         return jax.jit(jax.shard_map(self.function, mesh=mesh, **specs))
+
+    def dispatch(self, shared: Any, batch: Any) -> Any:
+        """Start one batch, whose rows divide among the devices, and do not wait for its outputs."""
+        return self._compiled(devices.local_mesh())(devices.replicate(shared), batch)
 
     def __call__(self, shared: Any, inputs: Any, size: int) -> Iterator[tuple[np.ndarray, Any]]:
         """Each batch's rows and outputs. An array of rows indexes each leaf of `inputs`."""

@@ -5,39 +5,48 @@ collectives begins with an `exchange`, and a process that fails sends its error 
 """
 
 import contextlib
+import io
 import json
 import os
 import re
 import sys
+import uuid
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jaxtyping import Bool, Int
 
 from launch.runtime.console import UserError
 
-_MESSAGE_BLOCK = 4096
-"""Messages are padded to a multiple of this, since each length is compiled."""
+_SHORTEST_MESSAGE = 4096
+
+_is_together = False
 
 Tree = TypeVar("Tree")
 
 
-class _Relayed(UserError):
-    """Another process's error, of which all have been told."""
+class _Relayed(Exception):
+    """An error of which all processes know. Only `together` catches it, so none goes on alone."""
 
 
 def several() -> bool:
     return jax.process_count() > 1
 
 
+def _all_gather(message: bytes) -> list[bytes]:
+    lengths = multihost_utils.process_allgather(np.int32(len(message)))
+    # Each length is compiled, so there are few.
+    size = max(1 << int(lengths.max() - 1).bit_length(), _SHORTEST_MESSAGE)
+    rows = multihost_utils.process_allgather(np.frombuffer(message.ljust(size), np.uint8))
+    return [row[:length].tobytes() for row, length in zip(rows, lengths, strict=True)]
+
+
 def _gather(value: Any, failure: str | None) -> list[tuple[Any, str | None]]:
-    message = json.dumps([value, failure]).encode()
-    longest = int(multihost_utils.process_allgather(np.int32(len(message))).max())
-    padded = message.ljust(-(-longest // _MESSAGE_BLOCK) * _MESSAGE_BLOCK)
-    rows = multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))
-    return [json.loads(row.tobytes()) for row in rows]
+    return [json.loads(message) for message in _all_gather(json.dumps([value, failure]).encode())]
 
 
 def exchange(value: Any = None) -> list[Any]:
@@ -59,7 +68,7 @@ def require_same(facts: Mapping[str, Any]) -> None:
     for number, other in enumerate(others, 1):
         for name in first | other:
             if first.get(name) != other.get(name):
-                raise UserError(
+                raise _Relayed(
                     f"The processes differ: {name} is {first.get(name)!r} in process 0, "
                     f"and {other.get(name)!r} in process {number}."
                 )
@@ -78,6 +87,52 @@ def from_writer(tree: Tree) -> Tree:
 
     received = multihost_utils.broadcast_one_to_all(jax.tree.map(as_bytes, tree))
     return jax.tree.map(lambda raw, leaf: raw.view(leaf.dtype).reshape(leaf.shape), received, tree)
+
+
+# Work that is divided among the processes. Outside `together`, each does all of it alone.
+
+
+def are_sharing() -> bool:
+    return _is_together and several()
+
+
+def share_of(rows: Int[np.ndarray, " N"]) -> Int[np.ndarray, " M"]:
+    """Return this process's rows: those that equal its number, modulo the number of processes."""
+    return rows[rows % jax.process_count() == jax.process_index()] if are_sharing() else rows
+
+
+def of_each(value: Any) -> list[Any]:
+    """`exchange`, among the processes that share the work."""
+    return exchange(value) if are_sharing() else [value]
+
+
+def wait_for_all() -> None:
+    of_each(None)
+
+
+def arrays_of_each(array: np.ndarray) -> list[np.ndarray]:
+    """As `of_each`, for arrays of under 1 GB, whose shapes may differ."""
+    if not are_sharing():
+        return [array]
+    exchange()
+    np.save(content := io.BytesIO(), array)
+    return [np.load(io.BytesIO(message)) for message in _all_gather(content.getvalue())]
+
+
+def in_any(flags: Bool[np.ndarray, " N"]) -> Bool[np.ndarray, " N"]:
+    return np.any(arrays_of_each(flags), axis=0)
+
+
+def is_first_to_see(folder: Path) -> bool:
+    """Whether no process of a lower number sees this very folder, as on a shared disk."""
+    (mark := folder / f".{uuid.uuid4().hex}").touch()
+    try:
+        names = exchange(mark.name)
+        is_first = not any((folder / name).exists() for name in names[: jax.process_index()])
+        exchange()
+    finally:
+        mark.unlink()
+    return is_first
 
 
 @contextlib.contextmanager
@@ -99,11 +154,18 @@ def _exiting_on_lost_connection() -> Iterator[None]:
 @contextlib.contextmanager
 def together() -> Iterator[None]:
     """A block that fails in every process if it is refused, or cannot write, in any."""
-    with _exiting_on_lost_connection():
-        try:
-            yield
-        except (UserError, OSError) as error:
-            if several() and not isinstance(error, _Relayed):
-                _gather(None, str(error))
-            raise
-        exchange()
+    global _is_together
+    was_together, _is_together = _is_together, True
+    try:
+        with _exiting_on_lost_connection():
+            try:
+                yield
+            except (UserError, OSError) as error:
+                if several():
+                    _gather(None, str(error))
+                raise
+            exchange()
+    except _Relayed as error:
+        raise UserError(str(error)) from None
+    finally:
+        _is_together = was_together

@@ -336,7 +336,6 @@ def test_a_broken_image_is_named(tmp_path, spoil, message):
         (limits, "MOST_IMAGES", 17, "more than 17 images"),
         (limits, "MOST_CLASSES", 2, "3 classes, and the limit is 2"),
         (limits, "LONGEST_SIDE", 7, "8x8 are over the limit of 7.*--config.image_size="),
-        (limits, "host_memory", lambda: 1000, "third of the memory.*--config.image_size=4"),
         (Image, "MAX_IMAGE_PIXELS", 20, "00.png is too large.*40 pixels"),
     ],
 )

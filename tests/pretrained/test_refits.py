@@ -109,9 +109,10 @@ def test_a_full_cache_gives_way_to_new_work_and_keeps_settings_apart(tmp_path, m
     monkeypatch.setenv("BDA_JAX_TOKEN_CACHE_GB", "4e-6")
     for identity in "old", "new":
         own = cache.TokenCache(identity)
-        assert own.claim(range(5)) == [False] * 5
+        own.claim(range(5))
+        assert own.holds(range(5)) == [False] * 5
         assert [own.put(digest, np.zeros(1000, "u1")) for digest in range(5)].count(True) == 3
-    assert own.claim(range(5)) == [True] * 3 + [False] * 2
+    assert own.holds(range(5)) == [True] * 3 + [False] * 2
 
 
 @pytest.mark.parametrize("name", ["model.npz", "config.json", "classes.npy"])
