@@ -44,7 +44,9 @@ def acgan(
     label_smoothing: float = 0.0,
     axis_name: str | None = None,
 ) -> Algorithm:
-    """The baseline of Tran et al.'s figure 5: GMCEM's losses on a shared network.
+    """Build the algorithm that trains an auxiliary classifier GAN (AC-GAN).
+
+    This baseline of Tran et al.'s figure 5 has GMCEM's losses on one shared network.
 
     The discriminator has K + 1 outputs: the class logits, then the log odds that the image is
     real. It minimises (J_C + J_AG) / 2 + penalty / num_train, and is the state's `classifier`.

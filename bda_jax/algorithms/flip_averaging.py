@@ -11,7 +11,9 @@ from bda_jax.interfaces import Algorithm, Images, TrainState
 def with_flip_averaging(
     algorithm: Algorithm, flip_probs: Callable[[TrainState], Float[ArrayLike, "*K"]] | None = None
 ) -> Algorithm:
-    """`algorithm`, predicting (1 - w) p(k | x) + w p(k | x mirrored), with w = sum_k f_k p(k | x).
+    """Wrap `algorithm` so that it predicts from both an image and its mirror image.
+
+    It predicts (1 - w) p(k | x) + w p(k | x mirrored), with w = sum_k f_k p(k | x).
 
     So an image of a class that training never mirrors keeps its own prediction. Training does not
     change, and a prediction takes twice the work.

@@ -25,7 +25,7 @@ def with_missing_labels(
     threshold: float = 0.55,
     axis_name: str | None = None,
 ) -> Algorithm:
-    """`algorithm`, whose step first draws a label for each image that has the label -1.
+    """Wrap `algorithm` so that it also learns from unlabelled images, which have the label -1.
 
     With p(t | x) from the classifier and m(t) its running mean over unlabelled images,
 

@@ -26,7 +26,9 @@ def _distances(images: Images, others: Images) -> Float[Array, " B"]:
 
 
 def with_mode_seeking(generator: Generator, weight: float) -> Generator:
-    """Return `generator`, a generator from noise, with this added to each sample's regulariser:
+    """Wrap a generator from noise so that it is penalised if a class's samples are too alike.
+
+    This is added to each sample's regulariser:
 
         weight * max(0, 1 - |x - x'| / (0.6 |x - r|)).
 

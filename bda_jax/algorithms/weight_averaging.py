@@ -35,7 +35,9 @@ def moved_towards(average: Tree, trained: Tree, decay: float, steps: Step) -> Tr
 
 
 def with_weight_averaging(algorithm: Algorithm, decay: float) -> Algorithm:
-    """`algorithm`, predicting with a <- d a + (1 - d) w, for weights w and their average a.
+    """Wrap `algorithm` so that it predicts with a moving average of the classifier's weights.
+
+    Each step sets a <- d a + (1 - d) w, for weights w and their average a.
 
     After t steps d = min(decay, t / (t + 9)), so that a short run forgets its initial weights.
     Batch statistics are averaged too. The state's `classifier` is the average, and its

@@ -41,7 +41,9 @@ def _whitening_filters(images: Images, size: int, count: int) -> Float[Array, "h
 
 
 class WhiteningStem(nn.Module):
-    """GELU of each patch's whitened principal components, with both signs. It is not trained.
+    """A network's fixed first layer, which whitens small patches of the image.
+
+    GELU of each patch's whitened principal components, with both signs. It is not trained.
 
     The components are those of the images that `init` is given, and are kept in the collection
     "constants".

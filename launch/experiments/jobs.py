@@ -73,7 +73,7 @@ class _Process:
         self.job, self.share = job, share
         own = {
             "PYTHONPATH": os.pathsep.join(sys.path),
-            "BDA_JAX_MEMORY_GB": str(limits.host_memory() / count / 1e9),
+            limits.MEMORY_VARIABLE: str(limits.host_memory() / count / 1e9),
         }
         with _pinned_to(share.cores):
             self.popen = subprocess.Popen(

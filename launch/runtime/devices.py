@@ -96,7 +96,7 @@ def dispatches_in_flight() -> int:
 def overlaps_with_host() -> bool:
     """Whether steps should go on while the host scores and writes.
 
-    On a CPU they would share their cores with that work, and a checkpoint would add to their memory.
+    On a CPU that work would share their cores, and a checkpoint would add to their memory.
     """
     return has_accelerator()
 
