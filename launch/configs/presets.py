@@ -262,11 +262,21 @@ _CIFAR_GRID = Row(
 _CIFAR = _large_rows(fast_steps=5000, epoch=500, paper_generator="conditional", grid=_CIFAR_GRID)
 
 
-def _for_a_node(settings: Settings) -> Settings:
-    """Return a fast network's settings at four times its width, and ten times its batch."""
+def _for_a_node(settings: Settings, wider: float = 4.0, larger: int = 10) -> Settings:
+    """Return a fast network's settings with `wider` times its maps and `larger` times its batch.
+
+    The steps stay, so the wider network has `larger` times the epochs. A larger batch's gradient is
+    less noisy, and both of the classifier's rates rise as its cube root. Muon turns a filter bank
+    of any width equally far, but Adam moves a logit by a sum over the maps, so its rate falls with
+    the width. benchmarks/scaling.py has the runs. Any generator and authenticator stay the same.
+    """
+    faster = larger ** (1 / 3)
     return settings | dict(
-        width_multiplier=4.0,
-        batch_size=10 * settings["batch_size"],
+        width_multiplier=wider,
+        batch_size=larger * settings["batch_size"],
+        muon_rate=round(faster * settings["muon_rate"], 2),
+        learning_rate=round(faster / wider * settings["learning_rate"], 3),
+        # Each of eight devices has more images than the whole of the smaller batch.
         batch_statistics="device",
     )
 

@@ -22,6 +22,8 @@ from launch.runtime.console import UserError, notice
 
 _POLL_SECONDS = 0.05
 _LONGEST_REASON = 500
+_DEFAULTS = {"OPENBLAS_NUM_THREADS": "1"}
+"""Its rounding follows its threads, and with more than it has cores it is 100 times slower."""
 
 
 class Job(NamedTuple):
@@ -78,7 +80,7 @@ class _Process:
         with _pinned_to(share.cores):
             self.popen = subprocess.Popen(
                 [sys.executable, "-P", *job.arguments],
-                env=os.environ | own | share.environment,
+                env=_DEFAULTS | dict(os.environ) | own | share.environment,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE if count > 1 else None,

@@ -66,13 +66,11 @@ def _listed(kind: str, names: list[int] | list[str]) -> str:
 def _of_cores(cores: list[int]) -> Share:
     # XLA splits a sum among its threads, so with as many as a lone run has, it rounds alike.
     environment = {"NPROC": os.environ.get("NPROC", str(len(devices.cores())))}
-    # So does OpenBLAS, but with more threads than cores, it is a hundred times slower.
-    environment["OPENBLAS_NUM_THREADS"] = os.environ.get("OPENBLAS_NUM_THREADS", "1")
     return Share(_listed("core", cores), environment, tuple(cores))
 
 
 def _of_simulated_devices(numbers: list[int]) -> Share:
-    environment = {"JAX_NUM_CPU_DEVICES": str(len(numbers)), "OPENBLAS_NUM_THREADS": "1"}
+    environment = {"JAX_NUM_CPU_DEVICES": str(len(numbers))}
     return Share(_listed("device", numbers), environment)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from launch import configs, predictor
+from launch.configs import presets
 from launch.data import feed
 from launch.data.arrays import Split
 from launch.runtime import devices
@@ -45,6 +46,20 @@ def compiled_step(name):
 def test_the_large_gmcem_step_has_few_all_reduces(eight_devices):
     """The count covers both branches of the ramp's delay, of which a step takes one."""
     assert 0 < len(re.findall(r" all-reduce\(", compiled_step("cifar100_gmcem_large"))) <= 16
+
+
+@pytest.mark.parametrize("name", [x for x in presets.NAMES if x.endswith(presets.LARGE)])
+def test_a_large_config_scales_its_namesake_and_nothing_else(name):
+    scaled = {
+        "width_multiplier": 4,
+        "batch_size": 2000,
+        "muon_rate": 0.17,
+        "learning_rate": 0.008,
+        "batch_statistics": "device",
+    }
+    for overrides in [{}, {"generator": "warp"}] if "gmcem" in name else [{}]:
+        small = configs.named(name.removesuffix(presets.LARGE), **overrides | scaled)
+        assert configs.named(name, **overrides) == small
 
 
 def test_a_batch_that_is_too_small_for_its_devices_names_its_remedy(request):

@@ -71,7 +71,8 @@ def test_a_step_that_cannot_fit_is_refused_before_its_state_exists(stripes, tmp_
 
     monkeypatch.setattr(Compiled, "init", init)
     monkeypatch.setattr(devices, "memory_limit", lambda: 10**9)
-    with pytest.raises(UserError, match=r"in 3 classes, a training step needs .* has 1\.0 GB"):
+    # A checkpoint's copy of the state takes the other 0.7 GB.
+    with pytest.raises(UserError, match=r"in 3 classes, a training step needs .* has 0\.3 GB"):
         running.train("small_convgp", stripes, tmp_path, num_inducing=6000, patch_size=3)
     assert not (tmp_path / "config.json").exists()
 
