@@ -68,7 +68,7 @@ def main(arguments: Sequence[str]) -> None:
     shared = sweep.parse(values, arguments, __doc__)
 
     entries, folder = _entries(listed.value, shared), local_path(where.value, "The workdir")
-    parts = shares.divide(jobs.value, len(entries) * seeds.value)
+    parts = shares.divide(jobs.value, is_timed=equal_time.value)
     outcome = sweep.run(entries, seeds.value, folder, parts)
     # The longer runs' lengths follow from the times of all the others.
     if equal_time.value and not outcome.failures:

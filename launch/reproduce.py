@@ -83,7 +83,7 @@ def main(arguments: Sequence[str]) -> None:
     entries = _entries(study, scale, shared)
     if scale.size == "paper" and shares.machine().platform == "cpu":
         notice("No accelerator was found: on a CPU, the paper's size takes days to weeks.")
-    machine = shares.divide(jobs.value, len(entries) * seeds.value)
+    machine = shares.divide(jobs.value, is_timed=result.value == "time")
     outcome, output = sweep.run(entries, seeds.value, folder, machine), folder / result.value
     if outcome.failures:  # A study's own table needs every run.
         print(comparison.write_outcome(outcome, output))

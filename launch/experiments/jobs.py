@@ -54,20 +54,6 @@ def serving() -> Iterator[None]:
         raise
 
 
-@contextlib.contextmanager
-def _pinned_to(cores: Sequence[int]) -> Iterator[None]:
-    """A process that starts in this block has only those cores, from its first thread on."""
-    if not cores or sys.platform != "linux":
-        yield
-        return
-    usual = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, cores)
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, usual)
-
-
 class _Process:
     """A job that has started, with at most `count - 1` others beside it."""
 
@@ -77,16 +63,15 @@ class _Process:
             "PYTHONPATH": os.pathsep.join(sys.path),
             limits.MEMORY_VARIABLE: str(limits.host_memory() / count / 1e9),
         }
-        with _pinned_to(share.cores):
-            self.popen = subprocess.Popen(
-                [sys.executable, "-P", *job.arguments],
-                env=_DEFAULTS | dict(os.environ) | own | share.environment,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE if count > 1 else None,
-                text=True,
-                errors="replace",
-            )
+        self.popen = subprocess.Popen(
+            [sys.executable, "-P", *job.arguments],
+            env=_DEFAULTS | dict(os.environ) | own | share.environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE if count > 1 else None,
+            text=True,
+            errors="replace",
+        )
         self._relay = threading.Thread(target=self._repeat_messages, daemon=True)
         self._relay.start()
 

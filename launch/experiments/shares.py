@@ -20,16 +20,10 @@ _LIST_DEVICES = (
 
 
 class Share(NamedTuple):
-    """One job's part of the machine.
-
-    Attributes:
-        environment: The variables that confine a process to it.
-        cores: Those that it may run on; empty for all.
-    """
+    """One job's part of the machine, and the variables that confine a process to it."""
 
     name: str
     environment: dict[str, str]
-    cores: tuple[int, ...] = ()
 
 
 class Machine(NamedTuple):
@@ -59,19 +53,10 @@ def _parts(units: list[int], count: int) -> list[list[int]]:
     return [units[part * size % len(units) :][:size] for part in range(count)]
 
 
-def _listed(kind: str, names: list[int] | list[str]) -> str:
-    return f"{kind} {names[0]}" if len(names) == 1 else f"{kind}s {names[0]} to {names[-1]}"
-
-
-def _of_cores(cores: list[int]) -> Share:
-    # XLA splits a sum among its threads, so with as many as a lone run has, it rounds alike.
-    environment = {"NPROC": os.environ.get("NPROC", str(len(devices.cores())))}
-    return Share(_listed("core", cores), environment, tuple(cores))
-
-
 def _of_simulated_devices(numbers: list[int]) -> Share:
-    environment = {"JAX_NUM_CPU_DEVICES": str(len(numbers))}
-    return Share(_listed("device", numbers), environment)
+    return Share(
+        f"device {','.join(map(str, numbers))}", {"JAX_NUM_CPU_DEVICES": str(len(numbers))}
+    )
 
 
 def _of_gpus(numbers: list[int], is_shared: bool) -> Share:
@@ -84,23 +69,25 @@ def _of_gpus(numbers: list[int], is_shared: bool) -> Share:
     return Share(f"GPU {','.join(names)}", environment)
 
 
-def divide(jobs: int | None, runs: int) -> list[Share]:
+def divide(jobs: int | None, *, is_timed: bool = False) -> list[Share]:
     """Return a share for each job that may run at once.
 
     Args:
         jobs: How many; by default one for each device, or on a CPU for each core.
-        runs: How many the command has, finished or not, so that it resumes with the same shares.
+        is_timed: The runs' times are the result. Jobs on a CPU slow each other unevenly, so the
+            default there is then one.
     """
     platform, numbers = machine()
     if platform == "gpu":
         jobs = jobs or len(numbers)
-        return [_of_gpus(part, min(jobs, runs) > len(numbers)) for part in _parts(numbers, jobs)]
+        return [_of_gpus(part, jobs > len(numbers)) for part in _parts(numbers, jobs)]
     if platform != "cpu":
         if (jobs or 1) > 1:
             raise UserError(f"--jobs must be 1 on a {platform.upper()}, given {jobs}.")
         return [Share("every device", {})]
     if len(numbers) > 1:
         return [*map(_of_simulated_devices, _parts([*range(len(numbers))], jobs or len(numbers)))]
-    cores = devices.cores()
-    jobs = jobs or max(min(len(cores), runs, limits.host_memory() // _LEAST_BYTES), 1)
-    return [*map(_of_cores, _parts(cores, jobs))]
+    fitting = max(min(len(devices.cores()), limits.host_memory() // _LEAST_BYTES), 1)
+    # XLA's rounding follows the cores that a process may use, and steps magnify it. So no job is
+    # pinned: each sees what a lone run does, and the system deals the cores.
+    return [Share("the CPU", {})] * (jobs or (1 if is_timed else fitting))

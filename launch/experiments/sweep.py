@@ -78,7 +78,7 @@ def _field(argument: str) -> str | None:
 
 
 def define_jobs(values: flags.FlagValues) -> flags.FlagHolder[int | None]:
-    help = "Runs at once, which divide the devices or cores evenly. By default one for each."
+    help = "Runs at once, which divide the devices evenly. By default one to a device or core."
     return flags.DEFINE_integer("jobs", None, help, 1, flag_values=values)
 
 

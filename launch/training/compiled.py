@@ -247,7 +247,7 @@ class Compiled:
         draw: Any = self.algorithm.sample
         images, label_probs = draw(jax.random.fold_in(key, seed), state, batch)
         pixels = jnp.clip(jnp.round((images + 1) * 127.5), 0, 255).astype(jnp.uint8)
-        return Split(pixels, label_probs.argmax(axis=1))  # type: ignore[arg-type]
+        return Split(pixels, label_probs.argmax(axis=1))
 
     def sampler(self, seed: int = 0) -> Callable[[TrainState, Split], Split]:
         """A function that draws a sample for each label of a split."""

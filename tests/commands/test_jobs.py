@@ -1,7 +1,6 @@
 """Jobs side by side: their shares of the machine, their failures, and how they stop."""
 
 import signal
-import sys
 import time
 
 import jax
@@ -21,9 +20,9 @@ TWO = [Share("one", {}), Share("other", {})]
 
 @pytest.fixture
 def divide(monkeypatch):
-    def on(platform, devices, jobs=None, runs=8):
+    def on(platform, devices, jobs=None, **options):
         monkeypatch.setattr(shares, "machine", lambda: Machine(platform, [*range(devices)]))
-        return shares.divide(jobs, runs)
+        return shares.divide(jobs, **options)
 
     return on
 
@@ -46,21 +45,21 @@ def test_gpus_are_dealt_from_those_that_are_visible(divide, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("count", "runs", "gigabytes", "cores"),
+    ("given", "is_timed", "gigabytes", "count"),
     [
-        (None, 9, 64, [(2,), (3,), (6,), (7,)]),
-        (None, 1, 64, [(2, 3, 6, 7)]),
-        (None, 9, 9, [(2, 3), (6, 7)]),
-        (None, 9, 1, [(2, 3, 6, 7)]),
-        (3, 9, 1, [(2,), (3,), (6,)]),
+        (None, False, 64, 4),
+        (None, False, 9, 2),
+        (None, False, 1, 1),
+        (None, True, 64, 1),
+        (3, True, 1, 3),
     ],
 )
-def test_cores_are_divided_among_as_many_jobs_as_fit(
-    divide, monkeypatch, count, runs, gigabytes, cores
+def test_a_cpu_has_a_job_for_each_core_as_far_as_they_fit(
+    divide, monkeypatch, given, is_timed, gigabytes, count
 ):
     monkeypatch.setattr(devices, "cores", lambda: [2, 3, 6, 7])
     monkeypatch.setattr(shares.limits, "host_memory", lambda: gigabytes * 10**9)
-    assert [share.cores for share in divide("cpu", 1, count, runs)] == cores
+    assert len(divide("cpu", 1, given, is_timed=is_timed)) == count
 
 
 def test_a_tpu_has_one_job(divide):
@@ -81,20 +80,10 @@ while len(list(path.parent.iterdir())) < 8 and time.time() < deadline:
 sys.exit(time.time() > deadline)
 """
     eight = [Job(f"job {n}", ["-c", code, str(tmp_path / str(n))]) for n in range(8)]
-    assert jobs.run(eight, shares.divide(None, 8)) == {}
+    assert jobs.run(eight, shares.divide(None)) == {}
     assert [path.read_text() for path in tmp_path.iterdir()] == ["1"] * 8
     said = capsys.readouterr().err
     assert all(f"job {n} starts on device {n}." in said for n in range(8))
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux pins")
-def test_a_job_runs_on_its_own_cores_and_the_command_keeps_all(divide, capsys):
-    cores, code = devices.cores(), "import os, sys; print(os.sched_getaffinity(0), file=sys.stderr)"
-    parts = divide("cpu", 1, 2)
-    assert jobs.run([Job(name, ["-c", code]) for name in "ab"], parts) == {}
-    said = capsys.readouterr().err
-    assert all(f"[{n}] {set(x.cores)}" in said for n, x in zip("ab", parts, strict=True))
-    assert devices.cores() == cores
 
 
 def test_a_failure_stops_only_the_jobs_that_start_from_it(tmp_path):
@@ -145,7 +134,7 @@ def test_jobs_save_and_end_with_their_command(stripes, tmp_path, number, status)
 
 
 @pytest.mark.slow
-def test_a_job_on_its_core_ends_bit_for_bit_as_it_does_alone(tmp_path):
+def test_a_job_on_a_cpu_ends_bit_for_bit_as_it_does_alone(tmp_path):
     """The batch is large enough for XLA to split its sums among threads."""
     settings = {"steps": 3, "batch_size": 128, "train_size": 200, "val_size": 20, "test_size": 20}
     config, workdir, *rest = running.flags("small_plain", "fashion_sample", tmp_path, **settings)
