@@ -3,7 +3,7 @@
     python -m launch.reproduce --result=NAME [--size=paper] [--dataset=cifar10] [--seeds=3]
 
 A --config.FIELD=VALUE goes to every run that has the field, as in launch.compare:
---config.data=FILE reads the data set from a file, in place of TFDS. The runs go side by side, the
+--config.data=FILE reads the data set from a file, in place of TFDS. The runs go side by side. The
 same command resumes, and results with runs in common share them.
 """
 
