@@ -32,6 +32,8 @@ SOURCES = {
 }
 PAPER = "_paper"
 """Ends the name of a large preset's network config with the paper's network and training."""
+LARGE = "_large"
+"""Ends the name of a CIFAR network config that is sized for a node of accelerators."""
 
 
 class Row(NamedTuple):
@@ -258,6 +260,35 @@ _CIFAR_GRID = Row(
     _when_deep(num_inducing=3584, grid_size=2, lengthscale=1.2, whitening=0.01, ridge=0.03),
 )
 _CIFAR = _large_rows(fast_steps=5000, epoch=500, paper_generator="conditional", grid=_CIFAR_GRID)
+
+
+def _for_a_node(settings: Settings, wider: float = 4.0, larger: int = 10) -> Settings:
+    """Return a fast network's settings with `wider` times its maps and `larger` times its batch.
+
+    The steps stay, so the wider network has `larger` times the epochs. A larger batch's gradient is
+    less noisy, and both of the classifier's rates rise as its cube root. Muon turns a filter bank
+    of any width equally far, but Adam moves a logit by a sum over the maps, so its rate falls with
+    the width. benchmarks/scaling.py has the runs. Any generator and authenticator stay the same.
+    """
+    faster = larger ** (1 / 3)
+    return settings | dict(
+        width_multiplier=wider,
+        batch_size=larger * settings["batch_size"],
+        muon_rate=round(faster * settings["muon_rate"], 2),
+        learning_rate=round(faster / wider * settings["learning_rate"], 3),
+        # Each of eight devices has more images than the whole of the smaller batch.
+        batch_statistics="device",
+    )
+
+
+_CIFAR |= {
+    method + LARGE: row._replace(
+        settings=_for_a_node(row.settings),
+        generators={name: _for_a_node(settings) for name, settings in row.generators.items()},
+    )
+    for method, row in _CIFAR.items()
+    if row.settings.get("classifier") == "fast"
+}
 _PRESETS = {
     "small": _small_rows(),
     "mnist": _large_rows(fast_steps=1500, epoch=600, paper_generator="paper", grid=_MNIST_GRID),
