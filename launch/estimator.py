@@ -10,12 +10,20 @@ from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
-from sklearn.base import BaseEstimator, ClassifierMixin, OutlierMixin, RegressorMixin
+from sklearn.base import (
+    BaseEstimator,
+    ClassifierMixin,
+    ClassNamePrefixFeaturesOutMixin,
+    OutlierMixin,
+    RegressorMixin,
+    TransformerMixin,
+)
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from launch.data import in_memory, targets
 from launch.data.arrays import Raw, Source
+from launch.features.encoders import TokenEncoder
 from launch.inference import audit
 from launch.inference.audit import DEFAULT_FOLDS, Audit
 from launch.inference.detector import Detector
@@ -142,7 +150,28 @@ class _Estimator(BaseEstimator):
         return tags
 
 
-class ImageClassifier(ClassifierMixin, _Estimator):
+class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Estimator):
+    @_as_a_library()
+    def transform(self, X: Any) -> Float[np.ndarray, "N D"]:
+        """The frozen backbone's embedding of each image, which is its last layer's class token.
+
+        A convolutional network's is the mean of its last map. It does not depend on the labels.
+        """
+        images, encoder = self._fitted.prepare(X), self._fitted.model.encoder
+        if not isinstance(encoder, TokenEncoder) or not (pooled := encoder.backbone.pooled):
+            raise UserError(
+                "transform gives a frozen backbone's features, and this config has none. "
+                "pretrained_tick, pretrained_linear and pretrained_regression have one."
+            )
+        features = encoder.tokens(images, lambda x: pooled(x)[:, -1, 0].astype(np.float32))
+        return features[np.arange(len(images))]
+
+    @property
+    def _n_features_out(self) -> int:
+        return np.shape(self.transform(np.zeros((1, *self._fitted.image_shape), np.uint8)))[1]
+
+
+class ImageClassifier(ClassifierMixin, _Transformer):
     """Images are an array [N, H, W] or [N, H, W, C], or a list of paths, PIL images or arrays.
 
     Args:
@@ -217,7 +246,7 @@ class ImageClassifier(ClassifierMixin, _Estimator):
         self.classes_ = _read_classes(folder, self._predictor.class_names)
 
 
-class ImageRegressor(RegressorMixin, _Estimator):
+class ImageRegressor(RegressorMixin, _Transformer):
     """Predicts a count or a measurement. Its arguments are those of `ImageClassifier`."""
 
     _kind = Regressor

@@ -100,6 +100,11 @@ def main(arguments: Sequence[str]) -> None:
         each.require_free(workdir())
 
     trained = kinds.load(workdir())
+    if getattr(trained.record.choice.config, "has_onnx_backbone", False):
+        raise UserError(
+            "A model on an ONNX backbone cannot be exported, since ONNX Runtime runs that part, "
+            "outside JAX. Deploy the workdir with the backbone's file, and use launch.predictor."
+        )
     about = metadata.describe(trained)
     model = _as_onnx(trained, about, data.value) if is_onnx else _as_jax(trained, platforms.value)
     for each, contents in zip(outputs, [model, json.dumps(about, indent=2).encode()], strict=False):

@@ -70,9 +70,4 @@ def pixel_statistics(config: Mapping[str, Any], preprocessor: Mapping[str, Any])
     deviation = preprocessor.get("image_std", timm.get("std", usual.deviation))
     if not preprocessor.get("do_normalize", True):
         mean, deviation = 0, 1
-    given = [np.array(values, float).ravel() for values in (mean, deviation)]
-    if not all(len(x) in (1, 3) and np.isfinite(x).all() for x in given) or min(given[1]) <= 0:
-        raise ValueError(
-            f"expected 1 or 3 means and positive deviations of pixels, given {mean} and {deviation}"
-        )
-    return PixelStatistics(*(tuple(np.broadcast_to(x, 3).tolist()) for x in given))
+    return PixelStatistics.of(mean, deviation)

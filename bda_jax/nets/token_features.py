@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any, Literal
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +14,7 @@ from bda_jax.interfaces import Images, Params
 from bda_jax.kernels.distances import matmul
 from bda_jax.kernels.rare_patches import distinct_weights, farthest_points
 from bda_jax.kernels.tokens import ImageTokens
+from bda_jax.nets.tokens import TokenNetwork
 
 _EARLY, _LATE = 0.5, 0.75
 """Fractions of the depth. Defects stand out most at the later; the earlier has their texture."""
@@ -40,15 +40,20 @@ def pooling_matrix(size: int, cells: int) -> Float[np.ndarray, "cells size"]:
 
 
 def _layers(
-    module: nn.Module, variables: Params, images: Images, resolution: int, tile_size: int
+    module: TokenNetwork, variables: Params, images: Images, resolution: int, tile_size: int
 ) -> Any:
     """Each layer's `Tokens`. Of tiles, the patches are joined, and the class tokens averaged."""
     patch, (count, height, width, channels) = getattr(module, "patch_size", 1), images.shape
+    only_size = getattr(module, "input_size", None)
     if not 0 < tile_size < resolution:
+        if only_size:
+            whole = jax.image.resize(images, (count, *only_size, channels), "cubic")
+            return module.apply(variables, whole)
         return module.apply(variables, resized(images, resolution, patch))
     sides = np.array([height, width]) * resolution / math.sqrt(height * width)
     rows, cols = np.ceil(sides.round() / tile_size).astype(int).tolist()
-    down, across = (max(round(side / patch), 1) * patch for side in sides / (rows, cols))
+    own_size = (max(round(side / patch), 1) * patch for side in sides / (rows, cols))
+    down, across = only_size or own_size
     whole = jax.image.resize(images, (count, rows * down, cols * across, channels), "cubic")
     tiles = whole.reshape(count, rows, down, cols, across, channels).transpose(1, 3, 0, 2, 4, 5)
     layers = jax.lax.map(lambda x: module.apply(variables, x), jax.lax.collapse(tiles, 0, 2))
@@ -71,6 +76,10 @@ def _pooled(patches: Float[Array, "B h w D"], rows: int, cols: int) -> Float[Arr
     return jax.lax.collapse(patches, 1, 3)
 
 
+def _width(layers: Any) -> int:
+    return max(class_token.shape[1] for class_token, _ in layers)
+
+
 def _widened(tokens: Float[Array, "B T _"], width: int) -> Float[Array, "B T D"]:
     return jnp.pad(tokens, ((0, 0), (0, 0), (0, width - tokens.shape[2])))
 
@@ -78,7 +87,7 @@ def _widened(tokens: Float[Array, "B T _"], width: int) -> Float[Array, "B T D"]
 def _stacked(layers: Any, num_layers: int, grid_size: int) -> Float[Array, "B L T D"]:
     """Return the class token and the pooled patches of evenly spaced layers."""
     depths = {math.ceil(len(layers) * (n + 1) / num_layers) for n in range(num_layers)}
-    width, stacked = layers[-1][0].shape[1], []
+    width, stacked = _width(layers), []
     for class_token, patches in (layers[depth - 1] for depth in sorted(depths)):
         pooled = _pooled(patches, grid_size, grid_size)
         stacked.append(_widened(jnp.append(class_token[:, None], pooled, axis=1), width))
@@ -89,7 +98,7 @@ def _distinct(
     layers: Any, count: int, choice: PatchChoice
 ) -> tuple[Float[Array, "B C 2 D"], Float[Array, "B C 2"]]:
     """Return each image's most distinct patches at two depths, and their places."""
-    (_, rows, cols, _), width = _at(layers, _LATE).shape, layers[-1][0].shape[1]
+    (_, rows, cols, _), width = _at(layers, _LATE).shape, _width(layers)
     early, late = (_widened(_pooled(_at(layers, x), rows, cols), width) for x in (_EARLY, _LATE))
     if choice == "soft":
         weights = jax.vmap(lambda x: distinct_weights(x, count))(late)
@@ -101,7 +110,7 @@ def _distinct(
 
 
 def token_features(
-    module: nn.Module,
+    module: TokenNetwork,
     *,
     resolution: int = 224,
     num_layers: int = 4,
@@ -112,7 +121,8 @@ def token_features(
 
     The L layers are evenly spaced, and end with the last; narrower ones are padded with zeros. A
     layer's T tokens are its class token, then its patch tokens pooled to a square grid, by rows.
-    Images are resized to about `resolution` squared pixels, in their own proportions.
+    Images are resized to about `resolution` squared pixels, in their own proportions, or to the
+    module's `input_size` if it has one.
 
     Args:
         tile_size: At a higher resolution than this, the module sees tiles of at most this side, so
@@ -128,7 +138,7 @@ def token_features(
 
 
 def image_tokens(
-    module: nn.Module,
+    module: TokenNetwork,
     *,
     resolution: int = 224,
     num_layers: int = 4,
@@ -156,7 +166,7 @@ def image_tokens(
 
 
 def patch_features(
-    module: nn.Module, *, resolution: int = 336, tile_size: int = 0
+    module: TokenNetwork, *, resolution: int = 336, tile_size: int = 0
 ) -> Callable[[Params, Images], Float[Array, "B h w D"]]:
     """Like `token_features`, for every patch's token at three quarters of the module's depth."""
     require_at_least(1, resolution=resolution)

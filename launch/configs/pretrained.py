@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import flax.linen as nn
 import jax
@@ -18,16 +19,20 @@ from bda_jax.heads.support import uses_pool
 from bda_jax.interfaces import Images, Params
 from bda_jax.kernels.tokens import AnyTokens, ImageTokens, pooled_of
 from bda_jax.nets import siglip
-from bda_jax.nets.tokens import IMAGENET
+from bda_jax.nets.tokens import IMAGENET, PixelStatistics, TokenNetwork
 from launch.configs.methods import GmcemBaseConfig
 from launch.configs.one_pass import Backbone, OnePassConfig, TrainingSet
 from launch.configs.shared import RunConfig, Task, setting
-from launch.runtime import backbones
+from launch.runtime import backbones, model_files
 from launch.runtime.console import UserError, notice
 
+if TYPE_CHECKING:
+    from launch.runtime.onnx_backbone.network import Network
+
 _MUCH_SMALLER = 3
-_MAP_SIDE = 8
-"""Of a regression's grid of patches. A finer one gives finer maps, and a larger cache."""
+_POOLED_SIDE, _MAP_SIDE = 4, 8
+"""Of the grid of patches: a classifier's, and a regression's, whose maps it makes finer."""
+_NAMED_STATISTICS = {"own": None, "imagenet": IMAGENET}
 
 Features = Callable[[Params, Images], Any]
 
@@ -36,15 +41,18 @@ Features = Callable[[Params, Images], Any]
 class _Pretrained(RunConfig):
     backbone: str = setting(
         "facebook/dinov2-small",
-        "DINOv2, SigLIP or timm's ResNet18: a Hugging Face name, or a folder.",
+        "DINOv2, SigLIP or timm's ResNet18, as a Hugging Face name or a folder; or any image "
+        "model, as a .onnx file.",
     )
     backbone_sha256: str = setting(
         "", "The SHA-256 of the backbone's weights. A run fills it in, and refuses other weights."
     )
     backbone_config_sha256: str = setting("", "Likewise that of its configuration.")
     backbone_revision: str = setting("", "Its commit or branch on the Hub. A run fills it in.")
-    pixel_statistics: Literal["own", "imagenet"] = setting(
-        "own", "The mean and deviation that normalise the backbone's pixels."
+    pixel_statistics: str = setting(
+        "own",
+        "The mean and deviation that normalise the backbone's RGB pixels in [0, 1]: its own, "
+        "imagenet, or numbers such as 0.5/0.5 or 0.48,0.46,0.41/0.27,0.26,0.28.",
     )
     resolution: int = setting(
         224, "Images are resized for the backbone to the area of a square of this side.", 14, 4096
@@ -52,6 +60,28 @@ class _Pretrained(RunConfig):
     tile_size: int = setting(
         448, "Above this resolution, the backbone sees tiles of this side; 0 never does.", 0
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        vars(self)["pixel_statistics"] = self.pixel_statistics.lower()
+        self._statistics()
+
+    def _statistics(self) -> PixelStatistics | None:
+        """Return those of `pixel_statistics`; None stands for the backbone's own."""
+        if self.pixel_statistics in _NAMED_STATISTICS:
+            return _NAMED_STATISTICS[self.pixel_statistics]
+        try:
+            mean, deviation = self.pixel_statistics.split("/")
+            return PixelStatistics.of(mean.split(","), deviation.split(","))
+        except ValueError:
+            raise UserError(
+                "config.pixel_statistics must be own, imagenet, or 1 or 3 means and positive "
+                f"deviations such as 0.5/0.5, given {self.pixel_statistics!r}."
+            ) from None
+
+    @property
+    def has_onnx_backbone(self) -> bool:
+        return model_files.onnx_file_of(self.backbone) is not None
 
     def pinned(self) -> Self:
         pin = backbones.pin(self.backbone, self.backbone_revision)
@@ -81,7 +111,7 @@ class _Pretrained(RunConfig):
     def _pin(self) -> backbones.Pin:
         return backbones.pin(self.backbone, self.pinned().backbone_revision)
 
-    def _features(self, module: nn.Module) -> Features:
+    def _features(self, module: TokenNetwork) -> Features:
         return nets.token_features(module, resolution=self.resolution, tile_size=self.tile_size)
 
     def _tokens(self, task: Task) -> tuple[Features, Params]:
@@ -91,10 +121,14 @@ class _Pretrained(RunConfig):
                 f"A backbone takes grey or colour images, and these have {task.image_shape[2]} "
                 "channels. A config that is not pretrained, such as small_trivial, takes any."
             )
-        module, weights = _load(self._pin(), jnp.dtype(task.dtype))
-        if self.pixel_statistics == "imagenet":
-            module = module.clone(statistics=IMAGENET)
+        module, weights = self._module(task)
         return self._features(module), weights
+
+    def _module(self, task: Task) -> tuple[TokenNetwork, Params]:
+        module, weights = _load(self._pin(), jnp.dtype(task.dtype))
+        if statistics := self._statistics():
+            module = module.clone(statistics=statistics)
+        return module, weights
 
 
 @functools.lru_cache(maxsize=1)
@@ -117,6 +151,49 @@ class _Frozen(_Pretrained, OnePassConfig):
     token_precision: Literal["float16", "float32"] = setting(
         "float16", "What the backbone's tokens are rounded to, and cached in."
     )
+    backbone_outputs: str = setting(
+        "", "The outputs to use of an ONNX backbone, first layer to last, between commas."
+    )
+
+    def pinned(self) -> Self:
+        pinned = super().pinned()
+        if not self.has_onnx_backbone:
+            if self.backbone_outputs:
+                raise UserError("config.backbone_outputs is only for a backbone in a .onnx file.")
+            return pinned
+        if self.precision == "bfloat16":
+            raise UserError(
+                "An ONNX backbone computes in the precision of its export, so config.precision "
+                "cannot be bfloat16. For speed on a GPU, export it in float16."
+            )
+        if (largest := self._network().largest) > float(np.finfo(self.token_precision).max):
+            raise UserError(
+                f"The outputs of {self.backbone} reach {largest:.3g}, which float16 cannot hold. "
+                "Give --config.token_precision=float32."
+            )
+        return pinned
+
+    def _network(self) -> "Network":
+        """That of an ONNX backbone."""
+        side = min(self.resolution, self.tile_size or self.resolution)
+        pin = backbones.pin(self.backbone)
+        return backbones.onnx_network(pin, self._statistics(), self.backbone_outputs, side)
+
+    @property
+    def _has_grid(self) -> bool:
+        return not self.has_onnx_backbone or self._network().has_grid
+
+    def _module(self, task: Task) -> tuple[TokenNetwork, Params]:
+        if not self.has_onnx_backbone:
+            return super()._module(task)
+        network = self.pinned()._network().started()
+        side = math.isqrt(math.prod(network.input_size or (0,)))
+        if side and side != self.resolution <= (self.tile_size or self.resolution):
+            notice(
+                f"The backbone takes one size, so config.resolution={self.resolution} only sets "
+                f"how large images are stored. To match, give --config.resolution={side}."
+            )
+        return network, {}
 
     def compute_dtype(self, platform: str) -> DTypeLike:
         """Return float32 on every platform, unless `precision` is bfloat16.
@@ -124,6 +201,14 @@ class _Frozen(_Pretrained, OnePassConfig):
         With bfloat16's rounding, a fit would predict differently from one machine to the next.
         """
         return jnp.bfloat16 if self.precision == "bfloat16" else jnp.float32
+
+    def _pooled_features(self, module: TokenNetwork, side: int) -> Features:
+        return nets.token_features(
+            module,
+            resolution=self.resolution,
+            grid_size=side if self._has_grid else 1,
+            tile_size=self.tile_size,
+        )
 
     def _identity(self, task: Task) -> dict[str, Any]:
         """Return all that the tokens depend on but the image."""
@@ -136,7 +221,7 @@ class _Frozen(_Pretrained, OnePassConfig):
             "tile_size": self.tile_size if is_tiled else 0,
             "products": jnp.dtype(task.dtype).name,
             "token_precision": self.token_precision,
-        }
+        } | ({"outputs": self.backbone_outputs} if self.backbone_outputs else {})
 
     def make_backbone(self, task: Task) -> Backbone:
         """The config's tokens, rounded to `token_precision`."""
@@ -150,7 +235,8 @@ class _Frozen(_Pretrained, OnePassConfig):
 
             return rounded, weights
 
-        return Backbone(tuple(self._identity(task).items()), load, summary=lambda tokens: tokens)
+        identity = tuple(self._identity(task).items())
+        return Backbone(identity, load, summary=lambda tokens: tokens, has_grid=self._has_grid)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -162,15 +248,15 @@ class _Pooled(_Frozen):
         "soft", "How those are chosen. With farthest, rounding can change a prediction."
     )
 
-    def _features(self, module: nn.Module) -> Features:
-        if self.rare_patches:
+    def _features(self, module: TokenNetwork) -> Features:
+        if self.rare_patches and self._has_grid:
             return nets.image_tokens(
                 module,
                 resolution=self.resolution,
                 tile_size=self.tile_size,
                 patch_choice=self.patch_choice,
             )
-        pooled = super()._features(module)
+        pooled = self._pooled_features(module, _POOLED_SIDE)
         return lambda weights, images: ImageTokens(pooled(weights, images))
 
     def _identity(self, task: Task) -> dict[str, Any]:
@@ -196,7 +282,16 @@ class PretrainedAnomalyConfig(_Frozen):
         0.25, "The largest fraction of the normal images to set aside as defective.", 0, 0.4
     )
 
-    def _features(self, module: nn.Module) -> Features:
+    def pinned(self) -> Self:
+        pinned = super().pinned()
+        if not self._has_grid:
+            raise UserError(
+                f"pretrained_anomaly compares patches, and {self.backbone} gives only a vector "
+                "for each image. Export its tokens or its maps."
+            )
+        return pinned
+
+    def _features(self, module: TokenNetwork) -> Features:
         return nets.patch_features(module, resolution=self.resolution, tile_size=self.tile_size)
 
     def _identity(self, task: Task) -> dict[str, Any]:
@@ -217,10 +312,8 @@ class PretrainedRegressionConfig(_Frozen):
         2000, "The most images that the GP holds. It learns from any others through those.", 2
     )
 
-    def _features(self, module: nn.Module) -> Features:
-        return nets.token_features(
-            module, resolution=self.resolution, grid_size=_MAP_SIDE, tile_size=self.tile_size
-        )
+    def _features(self, module: TokenNetwork) -> Features:
+        return self._pooled_features(module, _MAP_SIDE)
 
     def _identity(self, task: Task) -> dict[str, Any]:
         return super()._identity(task) | {"grid_size": _MAP_SIDE}
@@ -335,6 +428,14 @@ class PretrainedGmcemConfig(_Pretrained, GmcemBaseConfig):
 
     backbone_rate: float = setting(1e-5, "The backbone's Adam rate, at its peak.", 0)
     calibrate: bool = setting(True, "Fit a temperature on the validation images after training.")
+
+    def pinned(self) -> Self:
+        if self.has_onnx_backbone:
+            raise UserError(
+                "An ONNX backbone cannot be fine-tuned, since ONNX Runtime gives no gradients. "
+                "pretrained_tick uses it frozen."
+            )
+        return super().pinned()
 
     def init_size(self, task: Task) -> int:
         return 1

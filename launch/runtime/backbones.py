@@ -1,13 +1,13 @@
-"""Pretrained weights, from the Hugging Face Hub or a folder."""
+"""Pretrained weights, from the Hugging Face Hub, a folder or an ONNX file."""
 
 import contextlib
-import functools
 import hashlib
+import importlib.util
 import json
 import string
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -18,8 +18,13 @@ from jaxtyping import Float, Int
 
 from bda_jax.interfaces import Params
 from bda_jax.nets import pretrained, siglip
+from bda_jax.nets.tokens import PixelStatistics
 from launch.runtime.console import UserError, notice
-from launch.runtime.model_files import MissingFile, find, folder_of
+from launch.runtime.model_files import MissingFile, explained, find, folder_of, onnx_file_of, sha256
+
+if TYPE_CHECKING:
+    from launch.runtime.onnx_backbone.graph import Graph
+    from launch.runtime.onnx_backbone.network import Network
 
 _PROMPTS = "{}", "a photo of {}", "a photo of a {}"
 
@@ -32,7 +37,7 @@ class Pin(NamedTuple):
     config_sha256: str
     """Of config.json's values and the pixels' mean and deviation, however the files are spaced."""
     revision: str
-    """The Hub's commit, or "" for a folder."""
+    """The Hub's commit, or "" for a folder or a file."""
 
 
 def canonical(backbone: str) -> str:
@@ -49,7 +54,7 @@ def locate(backbone: str, revision: str = "") -> list[Path]:
     """The model's config.json and model.safetensors. Cached files need no network."""
     commit = _commit(backbone, revision)
     config = find(backbone, "config.json", commit)
-    with _explained(backbone):  # Before the weights, which may be a long download.
+    with explained(backbone):  # Before the weights, which may be a long download.
         pretrained.family(_json(backbone, "config.json", commit))
     try:
         return [config, find(backbone, "model.safetensors", commit)]
@@ -66,27 +71,21 @@ def locate(backbone: str, revision: str = "") -> list[Path]:
 
 def digest(backbone: str, revision: str = "") -> str:
     """The SHA-256 of the weights' file, which the Hub also shows."""
-    weights = locate(backbone, revision)[1]
-    status = weights.stat()
-    return _sha256(weights, status.st_size, status.st_mtime_ns)
-
-
-@functools.cache
-def _sha256(path: Path, *version: int) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return sha256(locate(backbone, revision)[1])
 
 
 def pin(backbone: str, revision: str = "") -> Pin:
     """The backbone as it is now, or as it was at `revision`."""
+    if path := onnx_file_of(backbone):
+        return Pin(str(path), _graph(path).digest(), "", "")
     commit = _commit(backbone, revision)
-    sha256 = digest(backbone, commit)
-    with _explained(backbone):
+    weights = digest(backbone, commit)
+    with explained(backbone):
         config, preprocessor = _configs(backbone, commit)
         text = json.dumps(
             [config, pretrained.pixel_statistics(config, preprocessor)], sort_keys=True
         )
-    return Pin(canonical(backbone), sha256, hashlib.sha256(text.encode()).hexdigest(), commit)
+    return Pin(canonical(backbone), weights, hashlib.sha256(text.encode()).hexdigest(), commit)
 
 
 def load(
@@ -94,10 +93,38 @@ def load(
 ) -> tuple[nn.Module, Params]:
     """The module and its variables, as `nets.load_pretrained` gives them but in NumPy arrays."""
     commit = _commit(backbone, revision)
-    with _explained(backbone):
+    with explained(backbone):
         arrays = _arrays(locate(backbone, commit)[1], of_text=False)
         config, preprocessor = _configs(backbone, commit)
         return pretrained.on_host(config, arrays, dtype, preprocessor)
+
+
+def _graph(path: Path) -> "Graph":
+    if not path.is_file():
+        raise UserError(
+            f"There is no backbone at {path}. If a run's file has moved, put it back, or repeat "
+            "the training command with the new path as config.backbone."
+        )
+    if not all(map(importlib.util.find_spec, ["onnx", "onnxruntime"])):
+        raise UserError(
+            'An ONNX backbone needs the "onnx" extra, which is the packages onnx and onnxruntime. '
+            "For an NVIDIA GPU, install onnxruntime-gpu in the place of the second."
+        )
+    from launch.runtime.onnx_backbone import graph
+
+    with explained(str(path)):
+        return graph.read(path)
+
+
+def onnx_network(
+    pin: Pin, statistics: PixelStatistics | None, outputs: str, side: int
+) -> "Network":
+    """The network of an ONNX file, as `onnx_backbone.network.tried` finds it."""
+    graph = _graph(Path(pin.backbone))
+    from launch.runtime.onnx_backbone import network
+
+    with explained(pin.backbone):
+        return network.tried(graph, pin.sha256, statistics, outputs, side)
 
 
 def class_directions(
@@ -109,7 +136,7 @@ def class_directions(
     """
     commit = _commit(backbone, revision)
     texts = [prompt.format(name.replace("_", " ")) for name in class_names for prompt in _PROMPTS]
-    with _explained(backbone):
+    with explained(backbone):
         config = _json(backbone, "config.json", commit)
         if config.get("model_type") != "siglip":
             raise ValueError("class names need SigLIP, such as google/siglip-base-patch16-224")
@@ -119,16 +146,6 @@ def class_directions(
     embed, variables = jax.jit(module.apply), jax.device_put(variables)
     sums = np.array([embed(variables, x) for x in np.split(ids, len(class_names))]).sum(axis=1)
     return scale * sums / np.linalg.norm(sums, axis=1, keepdims=True)
-
-
-@contextlib.contextmanager
-def _explained(backbone: str) -> Iterator[None]:
-    try:
-        yield
-    except KeyError as error:
-        raise UserError(f"Cannot use the backbone {backbone}: it has no {error}.") from None
-    except (ValueError, safetensors.SafetensorError) as error:
-        raise UserError(f"Cannot use the backbone {backbone}: {error}.") from None
 
 
 def _arrays(weights: Path, *, of_text: bool) -> dict[str, np.ndarray]:

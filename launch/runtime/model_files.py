@@ -1,9 +1,14 @@
 """A published model's files, from the Hugging Face Hub, its cache, or a folder."""
 
 import contextlib
+import functools
+import hashlib
 import re
 import time
+from collections.abc import Iterator
 from pathlib import Path
+
+import safetensors
 
 from launch.runtime.console import UserError, notice
 
@@ -11,8 +16,8 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _PATIENCE_SECONDS = 10
 _WAITS = 1, 3, 9
 _REMEDY = (
-    "config.backbone takes a Hugging Face name, such as facebook/dinov2-small, or a folder that "
-    "holds a model's config.json and model.safetensors."
+    "config.backbone takes a Hugging Face name, such as facebook/dinov2-small, a folder that "
+    "holds a model's config.json and model.safetensors, or any image model as a .onnx file."
 )
 
 
@@ -21,6 +26,43 @@ class MissingFile(UserError):
 
     def __init__(self, backbone: str, file: str) -> None:
         super().__init__(f"{backbone} has no {file}. {_REMEDY}")
+
+
+@contextlib.contextmanager
+def explained(backbone: str) -> Iterator[None]:
+    """Turn the errors of a model that cannot be read into a `UserError` that names it."""
+    try:
+        yield
+    except KeyError as error:
+        raise UserError(f"Cannot use the backbone {backbone}: it has no {error}.") from None
+    except (ValueError, safetensors.SafetensorError) as error:
+        raise UserError(f"Cannot use the backbone {backbone}: {error}.") from None
+
+
+def version(path: Path) -> tuple[int, ...]:
+    """Return what changes whenever the file is written or replaced."""
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
+def sha256(path: Path) -> str:
+    """Return the digest of the file as it is now. An unchanged one is read once."""
+    return _sha256(path, version(path))
+
+
+@functools.cache
+def _sha256(path: Path, version: tuple[int, ...]) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def onnx_file_of(backbone: str) -> Path | None:
+    """Return the ONNX file that `backbone` names, which may be absent; None for another model."""
+    path = Path(backbone).expanduser()
+    if path.suffix.lower() != ".onnx" or path.is_dir():
+        return None
+    # The file may be a link, as in the Hub's cache, and its external data lie beside the link.
+    return path.parent.resolve() / path.name
 
 
 def folder_of(backbone: str) -> Path | None:
@@ -37,6 +79,11 @@ def find(backbone: str, file: str, revision: str = "") -> Path:
         if not (folder / file).is_file():
             raise MissingFile(str(folder), file)
         return folder / file
+    if onnx_file_of(backbone):
+        raise UserError(
+            f"{backbone} is an ONNX file, which can only be a frozen config.backbone. For text or "
+            "for scoring samples, give a Hugging Face name or a folder."
+        )
     if not _HUB_NAME.fullmatch(backbone):
         raise UserError(f"There is no backbone at {backbone!r}. {_REMEDY}")
     from huggingface_hub.constants import HF_HUB_CACHE

@@ -7,6 +7,7 @@ import onnx
 import onnxruntime
 from jaxtyping import UInt8
 
+from bda_jax.heads import RegressionFit
 from launch.data.examples import Pixels
 from launch.inference.trained import Trained
 from launch.runtime.console import notice
@@ -62,6 +63,25 @@ def _in_words(found: Mapping[str, np.ndarray], right: Mapping[str, np.ndarray]) 
     return f"{words}, and {np.sum(labels != right_labels)} of the labels differ"
 
 
+def _units(trained: Trained) -> dict[str, tuple[float, float]]:
+    """Return the origin and the unit of each output that has the user's own."""
+    if not isinstance(fit := getattr(trained.model, "fit", None), RegressionFit):
+        return {}
+    centre, spread = np.array([fit.centre, fit.spread], float)
+    return {"value": (centre, spread), "deviation": (0, spread)}
+
+
+def _remedy(is_rounded: bool, origin: float, unit: float) -> str:
+    if is_rounded:
+        return ". It computes in bfloat16, so train it with --config.precision=float32"
+    if abs(origin) * np.finfo(np.float32).eps > _FLOAT32_TOLERANCE * unit:
+        return (
+            f". Its float32 is too coarse for targets of {origin:.3g} that vary by {unit:.3g}, so "
+            "subtract a constant from them"
+        )
+    return ""
+
+
 def check(contents: bytes, trained: Trained, source: str | None) -> None:
     """State the file's difference from the model, and refuse a large one.
 
@@ -80,8 +100,8 @@ def check(contents: bytes, trained: Trained, source: str | None) -> None:
     finding = f"{len(images)} {kind}, {_in_words(found, right)}"
     tolerance = _BFLOAT16_TOLERANCE if is_rounded else _FLOAT32_TOLERANCE
     for name, values in found.items():
-        scale = np.abs(right[name]).max()
-        if not np.abs(values - right[name]).max() <= max(tolerance * scale, _FLOAT32_TOLERANCE):
-            remedy = ". It computes in bfloat16, so train it with --config.precision=float32"
-            raise refusal(f"on {finding}{remedy if is_rounded else ''}")
+        origin, unit = _units(trained).get(name, (0, 1))
+        most = max(tolerance * np.abs(right[name] - origin).max(), _FLOAT32_TOLERANCE * unit)
+        if not np.abs(values - right[name]).max() <= most:
+            raise refusal(f"on {finding}{_remedy(is_rounded, origin, unit)}")
     notice(f"On {finding}.")
