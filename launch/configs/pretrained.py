@@ -349,6 +349,11 @@ class PretrainedGPConfig(_Pooled):
     def pinned(self) -> Self:
         if not self.text_prior:
             return super().pinned()
+        if model_files.onnx_file_of(self.text_backbone):
+            raise UserError(
+                "config.text_backbone cannot be an ONNX file: class names need SigLIP's text tower "
+                "and tokenizer. Give a Hugging Face name or a folder."
+            )
         pin = backbones.pin(self.text_backbone)
         if self.text_backbone_sha256 not in ("", pin.sha256):
             raise UserError(

@@ -81,8 +81,8 @@ def find(backbone: str, file: str, revision: str = "") -> Path:
         return folder / file
     if onnx_file_of(backbone):
         raise UserError(
-            f"{backbone} is an ONNX file, which can only be a frozen config.backbone. For text or "
-            "for scoring samples, give a Hugging Face name or a folder."
+            f"{backbone} is an ONNX file, which can only be a frozen config.backbone. Here, give "
+            "a Hugging Face name or a folder."
         )
     if not _HUB_NAME.fullmatch(backbone):
         raise UserError(f"There is no backbone at {backbone!r}. {_REMEDY}")

@@ -22,7 +22,11 @@ def _node(kind, inputs, output, **attributes):
 
 
 NODES = [
-    _node("Conv", "pixels weights", "embedded", strides=[PATCH, PATCH]),
+    # ONNX Runtime would copy a convolution's constant weights, and this leaves them in their file.
+    _node("ReduceMax", "pixels", "brightest", keepdims=0),
+    _node("Sub", "brightest brightest", "nothing"),
+    _node("Add", "weights nothing", "filters"),
+    _node("Conv", "pixels filters", "embedded", strides=[PATCH, PATCH]),
     _node("Tanh", "embedded", "maps"),
     _node("Transpose", "maps", "maps_last", perm=[0, 2, 3, 1]),
     _node("Reshape", "maps_last flat", "grid"),
@@ -43,7 +47,6 @@ NODES = [
     _node("Log", "maps", "not_finite"),
     _node("Mul", "maps million", "huge"),
     _node("ArgMax", "logits", "label", axis=1),
-    _node("Transpose", "tokens", "transposed", perm=[0, 2, 1]),
     _node("DynamicQuantizeLinear", "maps", "levels"),
     _node("DequantizeLinear", "levels scale zero", "quantised"),
 ]

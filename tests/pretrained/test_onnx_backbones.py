@@ -11,10 +11,16 @@ import jax
 import numpy as np
 import onnxruntime
 import pytest
+from PIL import Image
+from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
 
+from bda_jax import nets
 from launch import export, predict, predictor
 from launch.configs import Task, named
 from launch.estimator import AnomalyDetector, ImageClassifier, ImageRegressor, UserError
+from launch.features.encoders import PixelEncoder
+from launch.runtime import backbones
 from launch.runtime.onnx_backbone import session
 from launch.runtime.onnx_backbone.layers import layers_of
 from tests.commands.running import train
@@ -106,6 +112,12 @@ def test_the_shapes_of_published_models_are_read(shapes, size, expected):
     assert (layer.grid, layer.width, layer.leading) == expected
 
 
+@pytest.mark.parametrize("shape", [(384, 196), (12, 64, 197), (3, 8, 14, 14)])
+def test_a_shape_without_a_grid_is_refused(shape):
+    with pytest.raises(ValueError, match="not a vector, a map, or a grid of tokens"):
+        layers_of({"a": shape}, (224, 224))
+
+
 def test_a_cube_is_laid_out_as_the_other_maps_and_is_refused_alone():
     for other, is_first in ((128, 32, 32), True), ((32, 32, 128), False):
         assert layers_of({"a": (64,) * 3, "b": other}, (256, 256))[0].is_channels_first == is_first
@@ -156,7 +168,6 @@ def test_a_file_of_one_size_sees_whole_images_or_tiles_at_that_size(file):
         ({"outputs": "vector logits"}, {}, "several vectors.*backbone_outputs"),
         ({"outputs": "maps label"}, {}, "label is not an array of floats.*backbone_outputs"),
         ({"outputs": "batch_mean", "shape": (2, 3, 16, 16)}, {}, "a row for each image"),
-        ({"outputs": "transposed", "shape": (1, 3, 32, 32)}, {}, "not a vector, a map"),
         ({}, {"backbone_outputs": "other"}, "no output 'other', only maps"),
         ({"outputs": "traced_size"}, {"resolution": 32}, "give that as config.resolution"),
         ({"outputs": "training"}, {}, r"model\.eval\(\)"),
@@ -178,6 +189,8 @@ def test_a_misfit_is_refused_before_any_image_is_read(form, settings, message, f
 def test_a_file_that_cannot_be_used_is_named_with_the_cause(file, backbone, monkeypatch):
     write(file, external=True)
     with pytest.raises(UserError, match=r"can only be a frozen config\.backbone"):
+        backbones.load(str(file))
+    with pytest.raises(UserError, match="class names need SigLIP's text tower"):
         named("pretrained_tick", text_prior=True, text_backbone=str(file)).pinned()
     with pytest.raises(UserError, match=r"only for a backbone in a \.onnx file"):
         named("pretrained_tick", backbone=str(backbone), backbone_outputs="maps").pinned()
@@ -270,11 +283,10 @@ def test_the_cache_keeps_apart_weights_outputs_and_statistics(file):
 
 
 def test_a_loaded_network_keeps_its_weights_when_its_files_are_written_again(file):
-    weights = np.tile(WEIGHTS, (200, 1, 1, 1))  # ONNX Runtime maps only large tensors.
-    loaded = network(write(file, weights=weights, external=True)).started()
+    loaded = network(write(file, external=True)).started()
     before = jax.jit(loaded.apply)({}, PIXELS)[0].class_token
     with Path(f"{file}.data").open("r+b") as data:
-        data.write((-weights).tobytes())
+        data.write((-WEIGHTS).tobytes())
     np.testing.assert_array_equal(jax.jit(loaded.apply)({}, PIXELS)[0].class_token, before)
 
 
@@ -298,9 +310,23 @@ def test_a_regression_learns_from_a_file(outputs, file):
     assert model.transform(IMAGES).shape == (len(IMAGES), WIDTH)
 
 
+def test_transform_gives_a_built_in_backbones_class_token_and_needs_a_backbone(settings):
+    model = ImageClassifier("pretrained_linear", settings).fit(IMAGES, LABELS)
+    module, weights = backbones.load(settings["backbone"])
+    expected = jax.jit(nets.token_features(module, resolution=28))(weights, IMAGES / 127.5 - 1)
+    found = model.transform([Image.fromarray(image) for image in IMAGES])
+    np.testing.assert_allclose(found, expected[:, -1, 0], atol=5e-3)
+    with pytest.raises(NotFittedError):
+        clone(model).transform(IMAGES)
+    model._predictor.model.encoder = PixelEncoder()
+    with pytest.raises(UserError, match="this config has none"):
+        model.transform(IMAGES)
+
+
 def test_anomalies_are_found_and_placed(file):
-    images = np.random.RandomState(0).randint(100, 110, (13, 16, 16, 3)).astype(np.uint8)
-    images[-1, 4:8, 8:12] = 255, 0, 0
+    images = np.random.RandomState(0).randint(40, 50, (13, 16, 16, 3)).astype(np.uint8)
+    images[-1, 4:8, 8:] = 255, 0, 0
     model = AnomalyDetector(settings=SMALL | {"backbone": write(file, "tokens")}).fit(images[:-1])
     (found,) = model.maps(images[-1:])
-    assert model.predict(images[-1:]) == -1 and found[1, 2] == found.max()
+    assert model.predict(images[-1:]) == -1
+    assert np.argwhere(found > 0.5).tolist() == [[1, 2], [1, 3]]

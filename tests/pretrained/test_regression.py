@@ -17,6 +17,7 @@ from sklearn.model_selection import cross_val_score
 from launch import audit, compare, evaluate, export, label, predict, predictor, suggest
 from launch import train as train_command
 from launch.estimator import ImageClassifier, ImageRegressor, UserError
+from launch.shipping import agreement
 from tests.commands.running import train
 
 RANDOM = np.random.default_rng(0)
@@ -125,6 +126,28 @@ def test_an_onnx_file_gives_the_values_and_the_intervals(workdir, model, tmp_pat
     assert factors["0.99"] is None
     upper = model.predict_interval(IMAGES[30:])[:, 1]
     np.testing.assert_allclose(value + factors["0.9"] * deviation, upper, atol=0.01)
+
+
+@pytest.mark.parametrize(("unit", "offset"), [(1e-6, 0), (1, 2000)])
+def test_an_onnx_file_is_checked_against_the_spread_of_the_targets(
+    unit, offset, model, monkeypatch
+):
+    trained = pickle.loads(pickle.dumps(model._predictor))
+    fit = trained.model.fit
+    moved = fit.replace(centre=fit.centre * unit + offset, spread=fit.spread * unit)
+    trained.model.fitted = trained.model.fitted._replace(fit=moved)
+    right = trained.predicted(agreement.patterns(trained.image_shape))
+    monkeypatch.setattr(agreement.onnx.checker, "check_model", lambda contents: None)
+
+    def check(name, error):
+        found = right | {name: np.float32(right[name] + error * moved.spread)}
+        monkeypatch.setattr(agreement, "_results", lambda contents, images: found)
+        agreement.check(b"", trained, None)
+
+    for name in "value", "deviation":
+        check(name, 1e-4)
+        with pytest.raises(UserError, match="the file differs from the model"):
+            check(name, 0.1)
 
 
 @pytest.mark.slow

@@ -39,17 +39,22 @@ class Graph(NamedTuple):
     """An ONNX model, without its weights.
 
     Attributes:
-        files: The model's own, and then those of its external data.
+        external_data: The files that hold its weights, relative to its own folder.
         outputs: Their names, in the order in which the graph computes them.
         metadata: Its `image_mean` and `image_std`, as text, if it has both.
         quantises_batches: Whether it scales its activations by their range over a whole batch.
     """
 
-    files: tuple[Path, ...]
+    path: Path
+    external_data: tuple[str, ...]
     input: Input
     outputs: tuple[str, ...]
     metadata: tuple[str, ...]
     quantises_batches: bool
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.path, *(self.path.parent / name for name in self.external_data)]
 
     def digest(self) -> str:
         """Return the file's SHA-256, or with external data that of all the files' digests."""
@@ -91,7 +96,8 @@ def _read(path: Path, version: Any) -> Graph:
     stored = {entry.key: entry.value for entry in model.metadata_props}
     keys = "image_mean", "image_std"
     return Graph(
-        (path, *(path.parent / name for name in sorted(set(_locations(model))))),
+        path,
+        tuple(sorted(set(_locations(model)))),
         _input(graph),
         tuple(outputs),
         tuple(stored[key] for key in keys) if stored.keys() >= set(keys) else (),

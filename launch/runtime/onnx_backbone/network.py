@@ -54,7 +54,7 @@ class Network:
     def apply(self, variables: Params, images: Images) -> tuple[Tokens, ...]:
         """Return each layer's `Tokens`, for grey or colour images in [-1, 1]."""
         count, height, width, _ = images.shape
-        with model_files.explained(str(self.session.graph.files[0])):
+        with model_files.explained(str(self.session.graph.path)):
             one = self.session(_patterns((height, width))[:1])
         results = jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype), one)
         outputs = jax.pure_callback(self.session, results, images)
@@ -67,7 +67,7 @@ class Network:
         on_gpu = sessions.CUDA in session.runtime.get_providers()
         size = "any size" if self.is_resizable else "{} x {} pixels".format(*self.size)
         notice(
-            f"{session.graph.files[0].name} runs on the {'GPU' if on_gpu else 'CPU'}, takes images "
+            f"{session.graph.path.name} runs on the {'GPU' if on_gpu else 'CPU'}, takes images "
             f"of {size}, and gives {self._reading()}."
         )
         if devices.has_accelerator() and not on_gpu:
@@ -81,11 +81,11 @@ class Network:
                 f"one vector, {last.output}, of {last.width} values. So there are no maps. If "
                 "those are logits, the features before them usually do better"
             )
-        class_token = f"the first of {last.leading} before the grid" if last.leading else ""
+        side = round(self.size[0] / last.grid[0])
+        class_token = "the first token" if last.leading else last.class_output or "their mean"
         return (
-            f"{len(self.layers)} layer(s). The last is {last.output}, with {last.width} values for "
-            f"every {round(self.size[0] / last.grid[0])} pixels each way. Its class token is "
-            f"{class_token or last.class_output or 'its mean'}"
+            f"{len(self.layers)} layer(s). The last, {last.output}, has patches of {side} pixels "
+            f"with {last.width} values each, and {class_token} stands for the whole image"
         )
 
 

@@ -42,7 +42,13 @@ def _opened(graph: Graph, versions: Any, gpu: int | None) -> onnxruntime.Inferen
         onnxruntime.preload_dlls()  # Finds CUDA's libraries among pip's packages.
         providers.insert(0, (CUDA, {"device_id": gpu, "use_tf32": 0}))
     try:
-        return onnxruntime.InferenceSession(graph.files[0], options, providers)
+        if graph.external_data:
+            # These are copied. From files it would map them, and a new export would change them.
+            data = [np.memmap(file, mode="r") for file in graph.files[1:]]
+            options.add_external_initializers_from_files_in_memory(
+                graph.external_data, data, [len(each) for each in data]
+            )
+        return onnxruntime.InferenceSession(graph.path, options, providers)
     except Exception as error:  # Its errors share no base class.
         raise ValueError(f"ONNX Runtime cannot load it: {_cause(error)}") from None
 
