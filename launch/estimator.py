@@ -172,7 +172,9 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Estimator
 
 
 class ImageClassifier(ClassifierMixin, _Transformer):
-    """Images are an array [N, H, W] or [N, H, W, C], or a list of paths, PIL images or arrays.
+    """A scikit-learn classifier of images, which trains any config.
+
+    Images are an array [N, H, W] or [N, H, W, C], or a list of paths, PIL images or arrays.
 
     Args:
         config: A config's name, or a .py file, as `launch.train` takes it.
@@ -182,6 +184,15 @@ class ImageClassifier(ClassifierMixin, _Transformer):
 
     Attributes:
         classes_: The labels, in the order of `predict_proba`'s columns.
+
+    Examples:
+        >>> import numpy as np
+        >>> from launch.estimator import ImageClassifier
+        >>> images = np.random.default_rng(0).integers(0, 100, (8, 28, 28), dtype=np.uint8)
+        >>> images[4:] += 150
+        >>> model = ImageClassifier(settings={"resolution": 28, "rare_patches": False})
+        >>> model.fit(images, ["dark"] * 4 + ["light"] * 4).predict(images[[0, 7]]).tolist()
+        ['dark', 'light']
     """
 
     _kind = Predictor
@@ -247,7 +258,18 @@ class ImageClassifier(ClassifierMixin, _Transformer):
 
 
 class ImageRegressor(RegressorMixin, _Transformer):
-    """Predicts a count or a measurement. Its arguments are those of `ImageClassifier`."""
+    """A scikit-learn regressor that predicts a count or a measurement for each image.
+
+    Its arguments are those of `ImageClassifier`.
+
+    Examples:
+        >>> import numpy as np
+        >>> from launch.estimator import ImageRegressor
+        >>> images = np.random.default_rng(0).integers(0, 255, (10, 28, 28), dtype=np.uint8)
+        >>> model = ImageRegressor(settings={"resolution": 28}).fit(images, np.linspace(0, 1, 10))
+        >>> model.predict_interval(images[:3]).shape  # A lower and an upper end for each image.
+        (3, 2)
+    """
 
     _kind = Regressor
 
@@ -304,7 +326,18 @@ class ImageRegressor(RegressorMixin, _Transformer):
 
 
 class AnomalyDetector(OutlierMixin, _Estimator):
-    """Learns from normal images alone. Its arguments are those of `ImageClassifier`."""
+    """A scikit-learn outlier detector for images, which learns from normal images alone.
+
+    Its arguments are those of `ImageClassifier`.
+
+    Examples:
+        >>> import numpy as np
+        >>> from launch.estimator import AnomalyDetector
+        >>> normal = np.random.default_rng(0).integers(0, 50, (10, 28, 28), dtype=np.uint8)
+        >>> detector = AnomalyDetector(settings={"resolution": 28}).fit(normal)
+        >>> detector.predict(255 - normal[:2]).tolist()  # -1 marks an anomaly.
+        [-1, -1]
+    """
 
     _kind = Detector
 

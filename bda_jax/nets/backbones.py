@@ -17,7 +17,9 @@ def with_backbone(
     *,
     trainable: bool = False,
 ) -> Classifier:
-    """The classifier `head(backbone(weights, images))`, where `backbone` returns one array.
+    """Put a network with given weights in front of a classifier.
+
+    The result computes `head(backbone(weights, images))`, where `backbone` returns one array.
 
     The params are `{"head": ...}` and, if it is trainable, `{"backbone": weights}` too. Frozen
     weights are in the state: they have no gradient or optimiser state, and never cross devices.

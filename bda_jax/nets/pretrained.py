@@ -28,7 +28,9 @@ def load_pretrained(
     dtype: DTypeLike | None = None,
     preprocessor: Mapping[str, Any] | None = None,
 ) -> tuple[nn.Module, Params]:
-    """DINOv2, SigLIP or timm's ResNet18, from the contents of config.json and model.safetensors.
+    """Build a pretrained backbone's Flax module and variables.
+
+    DINOv2, SigLIP or timm's ResNet18, from the contents of config.json and model.safetensors.
 
     `module.apply(variables, images)` takes grey or colour images in [-1, 1], and gives each
     layer's `Tokens`, first to last. `dtype` is that of its products' factors; the variables are

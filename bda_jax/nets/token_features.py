@@ -117,7 +117,9 @@ def token_features(
     grid_size: int = 4,
     tile_size: int = 0,
 ) -> Callable[[Params, Images], Float[Array, "B L T D"]]:
-    """`(variables, images) -> tokens`, for a module that gives each layer's `Tokens`.
+    """Return a function that computes a backbone's pooled tokens for a batch of images.
+
+    `(variables, images) -> tokens`, for a module that gives each layer's `Tokens`.
 
     The L layers are evenly spaced, and end with the last; narrower ones are padded with zeros. A
     layer's T tokens are its class token, then its patch tokens pooled to a square grid, by rows.
