@@ -186,7 +186,7 @@ class _Frozen(_Pretrained, OnePassConfig):
     def _module(self, task: Task) -> tuple[TokenNetwork, Params]:
         if not self.has_onnx_backbone:
             return super()._module(task)
-        network = self.pinned()._network().started()
+        network = self.pinned()._network().started(self.batch_size)
         side = math.isqrt(math.prod(network.input_size or (0,)))
         if side and side != self.resolution <= (self.tile_size or self.resolution):
             notice(

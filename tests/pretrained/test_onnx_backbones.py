@@ -1,6 +1,5 @@
 """Any image model in an ONNX file, as a backbone."""
 
-import csv
 import os
 import pickle
 import shutil
@@ -16,16 +15,18 @@ from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
 from bda_jax import nets
-from launch import export, predict, predictor
+from launch import export, predict, predictor, suggest
 from launch.configs import Task, named
 from launch.estimator import AnomalyDetector, ImageClassifier, ImageRegressor, UserError
 from launch.features.encoders import PixelEncoder
-from launch.runtime import backbones
+from launch.runtime import backbones, devices
+from launch.runtime.batches import Batched
 from launch.runtime.onnx_backbone import session
 from launch.runtime.onnx_backbone.layers import layers_of
 from tests.commands.running import train
 from tests.marks import slow
 from tests.pretrained.onnx_files import DEVIATION, MEAN, WEIGHTS, WIDTH, patches, write
+from tests.pretrained.page import COLOURS, Page, flags_of, rows_of, write_colours
 from tests.pretrained.test_commands import IMAGES, LABELS, NAMES, photos  # noqa: F401
 
 PIXELS = np.random.RandomState(0).rand(3, 16, 16, 3).astype(np.float32)
@@ -209,6 +210,14 @@ def test_a_file_that_cannot_be_used_is_named_with_the_cause(file, backbone, monk
         network(str(file))
 
 
+def test_batches_run_side_by_side_without_pure_callback(file):
+    """On a CPU it can deadlock, though only now and then."""
+    loaded = network(write(file))
+    batched = Batched(lambda _, x: loaded.apply({}, 2 * x - 1)[0].patch_tokens, threads=3)
+    np.testing.assert_allclose(batched.joined({}, PIXELS, 1), PATCHES, atol=1e-5)
+    assert "pure_callback" not in str(jax.make_jaxpr(loaded.apply)({}, PIXELS))
+
+
 def test_a_gpu_provider_is_asked_for_where_it_is_installed(file, monkeypatch):
     asked, usual = [], onnxruntime.InferenceSession
 
@@ -219,7 +228,11 @@ def test_a_gpu_provider_is_asked_for_where_it_is_installed(file, monkeypatch):
     monkeypatch.setattr(onnxruntime, "InferenceSession", on_cpu)
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [session.CUDA, session.CPU])
-    network(write(file)).started()
+    monkeypatch.setattr(devices, "has_accelerator", lambda: True)
+    started = network(write(file)).started(2)
+    ((_, found),) = jax.jit(started.apply)({}, 2 * PIXELS - 1)
+    np.testing.assert_allclose(found, PATCHES, atol=1e-5)
+    assert started.session.batch_size == 2
     assert asked == [session.CPU, (session.CUDA, {"device_id": 0, "use_tf32": 0})]
 
 
@@ -236,13 +249,33 @@ def run(tmp_path_factory, photos):  # noqa: F811
 def test_a_run_predicts_draws_maps_and_suggests(run, photos, tmp_path):  # noqa: F811
     output = [f"--output={tmp_path}/p.csv", f"--maps={tmp_path}/maps"]
     predict.main([f"--workdir={run}", f"--data={photos}", *output])
-    rows = list(csv.DictReader((tmp_path / "p.csv").read_text("utf-8-sig").splitlines()))
+    rows = rows_of((tmp_path / "p.csv").read_text("utf-8"))
     assert [row["label"] for row in rows] == sorted(NAMES[LABELS])
     assert len(list((tmp_path / "maps").rglob("*.png"))) == len(IMAGES)
     model = pickle.loads(pickle.dumps(ImageClassifier.load(run)))
     assert min(model.suggest(np.concatenate([IMAGES, 255 - IMAGES]), 2)) >= len(IMAGES)
     pure = jax.jit(predictor.load(run))(IMAGES[:3] // 2)
     np.testing.assert_allclose(pure, model.predict_proba(IMAGES[:3] // 2), atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("outputs", ["maps tokens", "vector"])
+def test_suggest_and_the_page_start_from_a_file(outputs, file, tmp_path):
+    settings, heap = (
+        SMALL | {"backbone": write(file, outputs)},
+        write_colours(tmp_path / "heap", 24),
+    )
+    suggest.main([f"--data={heap}", "--count=3", f"--output={tmp_path}/s.csv", *flags_of(settings)])
+    chosen = [row["id"] for row in rows_of((tmp_path / "s.csv").read_text("utf-8"))]
+    assert {name.split()[0] for name in chosen} == set(COLOURS)
+    page = Page(heap, tmp_path / "run", settings, COLOURS)
+    page.mark(sorted(page.models.ids)[::2], "random")
+    page.models.start()
+    page.until("isCurrent")
+    tiles, why = page.view("grid"), page.get("why/1")
+    page.models.close()
+    assert tiles and all(tile["guess"] == tile["name"].split()[0] for tile in tiles)
+    assert ("have maps" if outputs == "vector" else "base64") in why.text
 
 
 @pytest.mark.parametrize("name", ["whole.onnx", "whole.jax"])
@@ -283,7 +316,7 @@ def test_the_cache_keeps_apart_weights_outputs_and_statistics(file):
 
 
 def test_a_loaded_network_keeps_its_weights_when_its_files_are_written_again(file):
-    loaded = network(write(file, external=True)).started()
+    loaded = network(write(file, external=True)).started(1)
     before = jax.jit(loaded.apply)({}, PIXELS)[0].class_token
     with Path(f"{file}.data").open("r+b") as data:
         data.write((-WEIGHTS).tobytes())

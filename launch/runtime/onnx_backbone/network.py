@@ -3,10 +3,12 @@
 import contextlib
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jax.experimental.buffer_callback import buffer_callback
+from jaxtyping import Array, Float
 
 from bda_jax.interfaces import Images, Params
 from bda_jax.nets.tokens import PixelStatistics, Tokens
@@ -57,18 +59,25 @@ class Network:
         with model_files.explained(str(self.session.graph.path)):
             one = self.session(_patterns((height, width))[:1])
         results = jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype), one)
-        outputs = jax.pure_callback(self.session, results, images)
+        outputs = _on_host(self.session, results, images)
         scale = height / self.size[0], width / self.size[1]
         return tuple(layer.tokens(outputs, scale) for layer in self.layers)
 
-    def started(self) -> "Network":
-        """Return it loaded, on the GPU if ONNX Runtime has one, and say how the file is read."""
-        session = dataclasses.replace(self.session, gpu=sessions.gpu())
+    def started(self, batch_size: int) -> "Network":
+        """Return it loaded, on the GPU if ONNX Runtime has one, and say how the file is read.
+
+        Args:
+            batch_size: The images on a GPU at once, if the file leaves that free.
+        """
+        session = self.session
+        if (gpu := sessions.gpu()) is not None:
+            size = session.batch_size or batch_size
+            session = dataclasses.replace(session, gpu=gpu, batch_size=size)
         on_gpu = sessions.CUDA in session.runtime.get_providers()
-        size = "any size" if self.is_resizable else "{} x {} pixels".format(*self.size)
+        sizes = "any size" if self.is_resizable else "{} x {} pixels".format(*self.size)
         notice(
             f"{session.graph.path.name} runs on the {'GPU' if on_gpu else 'CPU'}, takes images "
-            f"of {size}, and gives {self._reading()}."
+            f"of {sizes}, and gives {self._reading()}."
         )
         if devices.has_accelerator() and not on_gpu:
             notice("For an NVIDIA GPU, install onnxruntime-gpu in the place of onnxruntime.")
@@ -87,6 +96,20 @@ class Network:
             f"{len(self.layers)} layer(s). The last, {last.output}, has patches of {side} pixels "
             f"with {last.width} values each, and {class_token} stands for the whole image"
         )
+
+
+def _on_host(session: Session, results: Any, images: Images) -> dict[str, Array]:
+    """Call the session from a compiled function. `results` has its outputs' shapes."""
+    if devices.has_accelerator():
+        return jax.pure_callback(session, results, images)
+
+    # On a CPU, pure_callback waits on one of XLA's threads for another to copy its argument. So
+    # with a batch on every thread it would never return. This one is given XLA's own buffers.
+    def fill(context: Any, buffers: dict[str, Any], pixels: Any) -> None:
+        for name, values in session(np.asarray(pixels)).items():
+            np.asarray(buffers[name])[...] = values
+
+    return buffer_callback(fill, results)(images)
 
 
 @functools.lru_cache(maxsize=1)

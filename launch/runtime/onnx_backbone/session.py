@@ -1,9 +1,11 @@
 """ONNX Runtime, as a function from a batch of images to NumPy arrays."""
 
+import contextlib
 import dataclasses
 import functools
 import os
 import sys
+import threading
 from typing import Any
 
 import jax
@@ -20,6 +22,8 @@ CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 _LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
 _ONLY_FATAL = 4
 """Its log would repeat the errors that it raises, and those of sizes that are only tried."""
+_GPU_TURN = threading.Lock()
+"""Every device's batch comes to one GPU, of whose memory JAX has most."""
 
 
 def gpu() -> int | None:
@@ -103,7 +107,8 @@ class Session:
     def _run(self, batch: np.ndarray) -> list[np.ndarray]:
         runtime = self.runtime
         try:
-            found = runtime.run(self.outputs, {self.graph.input.name: batch})
+            with contextlib.nullcontext() if self.gpu is None else _GPU_TURN:
+                found = runtime.run(self.outputs, {self.graph.input.name: batch})
         except Exception as error:
             remedy = " (if it was traced at one size, give that as config.resolution)"
             remedy = "" if self.graph.input.height else remedy
