@@ -3,8 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import os
-import sys
 import threading
 from typing import Any
 
@@ -14,7 +12,7 @@ import onnxruntime
 from jaxtyping import Float
 
 from bda_jax.nets.tokens import PixelStatistics
-from launch.runtime import model_files
+from launch.runtime import devices, model_files
 from launch.runtime.onnx_backbone.graph import Graph
 from launch.runtime.onnx_backbone.layers import CHOOSE
 
@@ -39,7 +37,7 @@ def _opened(graph: Graph, versions: Any, gpu: int | None) -> onnxruntime.Inferen
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _ONLY_FATAL
     # By default its threads spin, and take every core, even those that the process was denied.
-    options.intra_op_num_threads = _cores()
+    options.intra_op_num_threads = len(devices.cores())
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     providers: list[Any] = [CPU]
     if gpu is not None:
@@ -55,10 +53,6 @@ def _opened(graph: Graph, versions: Any, gpu: int | None) -> onnxruntime.Inferen
         return onnxruntime.InferenceSession(graph.path, options, providers)
     except Exception as error:  # Its errors share no base class.
         raise ValueError(f"ONNX Runtime cannot load it: {_cause(error)}") from None
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def _cause(error: Exception) -> str:
