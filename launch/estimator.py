@@ -10,12 +10,20 @@ from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
-from sklearn.base import BaseEstimator, ClassifierMixin, OutlierMixin, RegressorMixin
+from sklearn.base import (
+    BaseEstimator,
+    ClassifierMixin,
+    ClassNamePrefixFeaturesOutMixin,
+    OutlierMixin,
+    RegressorMixin,
+    TransformerMixin,
+)
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from launch.data import in_memory, targets
 from launch.data.arrays import Raw, Source
+from launch.features.encoders import TokenEncoder
 from launch.inference import audit
 from launch.inference.audit import DEFAULT_FOLDS, Audit
 from launch.inference.detector import Detector
@@ -142,8 +150,31 @@ class _Estimator(BaseEstimator):
         return tags
 
 
-class ImageClassifier(ClassifierMixin, _Estimator):
-    """Images are an array [N, H, W] or [N, H, W, C], or a list of paths, PIL images or arrays.
+class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Estimator):
+    @_as_a_library()
+    def transform(self, X: Any) -> Float[np.ndarray, "N D"]:
+        """The frozen backbone's embedding of each image, which is its last layer's class token.
+
+        A convolutional network's is the mean of its last map. It does not depend on the labels.
+        """
+        images, encoder = self._fitted.prepare(X), self._fitted.model.encoder
+        if not isinstance(encoder, TokenEncoder) or not (pooled := encoder.backbone.pooled):
+            raise UserError(
+                "transform gives a frozen backbone's features, and this config has none. "
+                "pretrained_tick, pretrained_linear and pretrained_regression have one."
+            )
+        features = encoder.tokens(images, lambda x: pooled(x)[:, -1, 0].astype(np.float32))
+        return features[np.arange(len(images))]
+
+    @property
+    def _n_features_out(self) -> int:
+        return np.shape(self.transform(np.zeros((1, *self._fitted.image_shape), np.uint8)))[1]
+
+
+class ImageClassifier(ClassifierMixin, _Transformer):
+    """A scikit-learn classifier of images, which trains any config.
+
+    Images are an array [N, H, W] or [N, H, W, C], or a list of paths, PIL images or arrays.
 
     Args:
         config: A config's name, or a .py file, as `launch.train` takes it.
@@ -153,6 +184,15 @@ class ImageClassifier(ClassifierMixin, _Estimator):
 
     Attributes:
         classes_: The labels, in the order of `predict_proba`'s columns.
+
+    Examples:
+        >>> import numpy as np
+        >>> from launch.estimator import ImageClassifier
+        >>> images = np.random.default_rng(0).integers(0, 100, (8, 28, 28), dtype=np.uint8)
+        >>> images[4:] += 150
+        >>> model = ImageClassifier(settings={"resolution": 28, "rare_patches": False})
+        >>> model.fit(images, ["dark"] * 4 + ["light"] * 4).predict(images[[0, 7]]).tolist()
+        ['dark', 'light']
     """
 
     _kind = Predictor
@@ -217,8 +257,19 @@ class ImageClassifier(ClassifierMixin, _Estimator):
         self.classes_ = _read_classes(folder, self._predictor.class_names)
 
 
-class ImageRegressor(RegressorMixin, _Estimator):
-    """Predicts a count or a measurement. Its arguments are those of `ImageClassifier`."""
+class ImageRegressor(RegressorMixin, _Transformer):
+    """A scikit-learn regressor that predicts a count or a measurement for each image.
+
+    Its arguments are those of `ImageClassifier`.
+
+    Examples:
+        >>> import numpy as np
+        >>> from launch.estimator import ImageRegressor
+        >>> images = np.random.default_rng(0).integers(0, 255, (10, 28, 28), dtype=np.uint8)
+        >>> model = ImageRegressor(settings={"resolution": 28}).fit(images, np.linspace(0, 1, 10))
+        >>> model.predict_interval(images[:3]).shape  # A lower and an upper end for each image.
+        (3, 2)
+    """
 
     _kind = Regressor
 
@@ -275,7 +326,18 @@ class ImageRegressor(RegressorMixin, _Estimator):
 
 
 class AnomalyDetector(OutlierMixin, _Estimator):
-    """Learns from normal images alone. Its arguments are those of `ImageClassifier`."""
+    """A scikit-learn outlier detector for images, which learns from normal images alone.
+
+    Its arguments are those of `ImageClassifier`.
+
+    Examples:
+        >>> import numpy as np
+        >>> from launch.estimator import AnomalyDetector
+        >>> normal = np.random.default_rng(0).integers(0, 50, (10, 28, 28), dtype=np.uint8)
+        >>> detector = AnomalyDetector(settings={"resolution": 28}).fit(normal)
+        >>> detector.predict(255 - normal[:2]).tolist()  # -1 marks an anomaly.
+        [-1, -1]
+    """
 
     _kind = Detector
 

@@ -28,7 +28,9 @@ def load_pretrained(
     dtype: DTypeLike | None = None,
     preprocessor: Mapping[str, Any] | None = None,
 ) -> tuple[nn.Module, Params]:
-    """DINOv2, SigLIP or timm's ResNet18, from the contents of config.json and model.safetensors.
+    """Build a pretrained backbone's Flax module and variables.
+
+    DINOv2, SigLIP or timm's ResNet18, from the contents of config.json and model.safetensors.
 
     `module.apply(variables, images)` takes grey or colour images in [-1, 1], and gives each
     layer's `Tokens`, first to last. `dtype` is that of its products' factors; the variables are
@@ -70,9 +72,4 @@ def pixel_statistics(config: Mapping[str, Any], preprocessor: Mapping[str, Any])
     deviation = preprocessor.get("image_std", timm.get("std", usual.deviation))
     if not preprocessor.get("do_normalize", True):
         mean, deviation = 0, 1
-    given = [np.array(values, float).ravel() for values in (mean, deviation)]
-    if not all(len(x) in (1, 3) and np.isfinite(x).all() for x in given) or min(given[1]) <= 0:
-        raise ValueError(
-            f"expected 1 or 3 means and positive deviations of pixels, given {mean} and {deviation}"
-        )
-    return PixelStatistics(*(tuple(np.broadcast_to(x, 3).tolist()) for x in given))
+    return PixelStatistics.of(mean, deviation)
