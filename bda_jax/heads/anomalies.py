@@ -186,7 +186,9 @@ def anomaly_gp(
     num_patches: int = 2048,
     max_contamination: float = 0.25,
 ) -> AnomalyFit:
-    """An exact GP on distinct and on random patches from each of up to 64 normal images.
+    """Fit an anomaly detector to the patch tokens of normal images.
+
+    It is an exact GP on distinct and on random patches from each of up to 64 images.
 
     Tokens are scaled to a norm of 1, and the RBF's squared lengthscale is half their variance.
 

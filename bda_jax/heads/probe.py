@@ -71,7 +71,9 @@ def linear_probe(
     penalties: Sequence[float] = _PENALTIES,
     folds: int = 5,
 ) -> Fit:
-    """Minimises sum_n -log p(y_n | x_n) + penalty |W|^2 / 2, on standardised, flattened features.
+    """Fit logistic regression to fixed features, with a cross-validated penalty.
+
+    It minimises sum_n -log p(y_n | x_n) + penalty |W|^2 / 2, on standardised, flattened features.
 
     The penalty, scikit-learn's 1 / C, is the one with the best NLPD over stratified folds of whole
     groups, and `held_out` leaves out an example's fold.

@@ -134,7 +134,7 @@ def _checked(targets: ArrayLike, count: int) -> Float[np.ndarray, " N"]:
 def regression_gp(
     tokens: Inputs, targets: ArrayLike, *, groups: ArrayLike | None = None, num_inducing: int = 2000
 ) -> RegressionFit:
-    """A GP on standardised targets, whose value is mostly a sum over an image's patches.
+    """Fit a GP that predicts a number from an image's tokens, mostly as a sum over its patches.
 
     For each layer, its kernel has a patch sum and a TICK, both linear in the patch tokens, and an
     RBF on the class token. Their weights and the noise are those that raise the evidence.

@@ -85,7 +85,9 @@ def sparse_gp(
     inducing_rows: ArrayLike = (),  # type: ignore[assignment]
     total: Total = summed,
 ) -> Fit:
-    """`model` given centred one-hot labels, with its kernel's scale from the evidence.
+    """Fit a `CollapsedGP` to class labels in one pass over the data, and calibrate it.
+
+    It regresses on centred one-hot labels, and takes its kernel's scale from the evidence.
 
     The fit's `posterior` is a `SparsePosterior`, and its `search` has each ridge's scores.
 

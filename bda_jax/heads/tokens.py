@@ -84,7 +84,9 @@ def token_gp(
     equal_recall: bool = False,
     num_inducing: int = 2000,
 ) -> Fit:
-    """A GP on centred one-hot labels, with a `TokenKernel` whose weights raise their evidence.
+    """Fit a calibrated GP classifier to a backbone's tokens.
+
+    It regresses on centred one-hot labels, with a `TokenKernel` whose weights raise their evidence.
 
     Args:
         tokens: [N, L, T, D], as `nets.token_features` gives them, or `ImageTokens`. With distinct

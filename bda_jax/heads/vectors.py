@@ -20,7 +20,9 @@ def feature_gp(
     num_classes: int | None = None,
     variance_floor: float | None = None,
 ) -> Fit:
-    """An exact GP with an RBF of lengthscale 1, on features scaled to a total variance of 1.
+    """Fit a GP classifier to feature vectors. Its variance is high for unfamiliar inputs.
+
+    It is exact, with an RBF of lengthscale 1 on features scaled to a total variance of 1.
 
     Args:
         variance_floor: Times the mean variance, added to each feature's. It is 0.1 + 50 / N by

@@ -3,12 +3,14 @@
 import contextlib
 import gzip
 import math
+import os
 import re
 import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -44,6 +46,26 @@ def _usual_name(key: str) -> str:
     return f"{parts[0]}_{splits[0]}" if is_usual else key.lower()
 
 
+def _is_mapped(entry: zipfile.ZipInfo) -> bool:
+    return entry.compress_type == zipfile.ZIP_STORED and limits.is_large(entry.file_size)
+
+
+def _array(archive: Any, key: str) -> np.ndarray:
+    """Read one of an open .npz file's arrays, or map it if it is large and not compressed."""
+    if not _is_mapped(entry := archive.zip.getinfo(f"{key}.npy")):
+        return archive[key]
+    file = archive.zip.fp
+    # The entry's own header ends with the lengths of its name and of its extra field.
+    file.seek(entry.header_offset + 26)
+    file.seek(sum(struct.unpack("<HH", file.read(4))), os.SEEK_CUR)
+    npy, version = np.lib.format, np.lib.format.read_magic(file)
+    read_header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
+    shape, is_fortran, dtype = read_header(file)
+    if dtype.hasobject or math.prod(shape) * dtype.itemsize > entry.file_size:
+        raise ValueError("it holds objects" if dtype.hasobject else f"{key} is cut short")
+    return np.asarray(np.memmap(file, dtype, "r", file.tell(), shape, "F" if is_fortran else "C"))
+
+
 @contextlib.contextmanager
 def _archive(path: Path) -> Iterator[tuple[np.lib.npyio.NpzFile, dict[str, str]]]:
     """An open .npz file, and its keys by their usual names."""
@@ -51,7 +73,8 @@ def _archive(path: Path) -> Iterator[tuple[np.lib.npyio.NpzFile, dict[str, str]]
         assert archive.zip is not None
         if not all(name.endswith(".npy") for name in archive.zip.namelist()):
             raise UserError(f"{path} is an archive of other files than arrays. Unpack it first.")
-        limits.check_saved(sum(entry.file_size for entry in archive.zip.infolist()), path)
+        entries = archive.zip.infolist()
+        limits.check_saved(sum(x.file_size for x in entries if not _is_mapped(x)), path)
         keys: dict[str, str] = {}
         for key in archive.files:
             if (first := keys.setdefault(_usual_name(key), key)) != key:
@@ -63,7 +86,9 @@ def read_npz(path: Path) -> Source:
     """`x_train` and `y_train`, likewise for `val` and `test`, perhaps groups and names."""
     wanted = {f"{part}_{split}" for part in _PARTS.values() for split in SPLITS}
     with _archive(path) as (archive, keys):
-        arrays = {name: archive[keys[name]] for name in keys.keys() & {*wanted, "class_names"}}
+        arrays = {
+            name: _array(archive, keys[name]) for name in keys.keys() & {*wanted, "class_names"}
+        }
     splits = {}
     for split in SPLITS:
         images, labels, groups = (arrays.get(f"{part}_{split}") for part in ("x", "y", "groups"))
@@ -92,7 +117,7 @@ def read_npz_images(path: Path, preferred: str = "test") -> np.ndarray:
             raise UserError(f"{path}: expected x_{preferred} or one array, found {found}.")
         if len(names) > 1:
             notice(f"Using {keys[wanted[0]]} of {path}.")
-        return archive[keys[wanted[0]]]
+        return _array(archive, keys[wanted[0]])
 
 
 def every_npz_image(path: Path) -> Iterator[np.ndarray]:
@@ -100,7 +125,7 @@ def every_npz_image(path: Path) -> Iterator[np.ndarray]:
     with _archive(path) as (archive, keys):
         for name, key in keys.items():
             if name.startswith("x_") or len(keys) == 1:
-                yield archive[key]
+                yield _array(archive, key)
 
 
 def read_npy(path: Path) -> np.ndarray:

@@ -62,7 +62,7 @@ def check_saved(size: int, where: object) -> None:
     if size > (limit := host_memory() // 2):
         raise UserError(
             f"{where} holds {gigabytes(size)} of arrays, and the limit is half of the memory, "
-            f"{gigabytes(limit)}. Save them smaller or as uint8, or as a folder of image files."
+            f"{gigabytes(limit)}. Save them with numpy.savez, uncompressed, or as image files."
         )
 
 

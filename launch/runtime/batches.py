@@ -18,11 +18,14 @@ Item = TypeVar("Item")
 def ahead(items: Iterable[Item]) -> Iterator[Item]:
     """Yield the items, while a thread makes the next one."""
     remaining, end = iter(items), object()
-    with ThreadPoolExecutor(1) as pool:
+    pool = ThreadPoolExecutor(1)
+    try:
         coming = pool.submit(next, remaining, end)
         while (item := coming.result()) is not end:
             coming = pool.submit(next, remaining, end)
             yield cast(Item, item)
+    finally:
+        pool.shutdown(wait=False)  # Ctrl-C must not wait for an item that nobody wants.
 
 
 class Batched:

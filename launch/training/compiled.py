@@ -1,6 +1,7 @@
 """A config's algorithm, compiled for the devices and applied to whole splits."""
 
 import enum
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -20,6 +21,9 @@ from launch.features.encoders import PixelInputs
 from launch.runtime import devices
 from launch.runtime.batches import Batched
 from launch.runtime.console import UserError
+
+_MOST_INIT_VALUES = 1 << 26
+"""A thousand large images, as floats, would take more memory than the rest of a run."""
 
 
 class Outputs(NamedTuple):
@@ -110,7 +114,8 @@ class Compiled:
 
     def init(self, train: Split) -> TrainState:
         order = epoch_order(self.config.seed, 0, len(train.labels))
-        rows = order[: self.config.init_size(self.task)]
+        most = 1 + _MOST_INIT_VALUES // math.prod(self.task.image_shape)
+        rows = order[: min(self.config.init_size(self.task), most)]
         batch = feed.as_batch(train.take(rows), rows)
         try:
             return self.algorithm.init(_key(self.config.seed, _Stream.INIT), batch)

@@ -241,9 +241,10 @@ def test_large_images_are_scaled_down_and_others_brought_to_their_size(saved, ca
     assert "images of 128x64 are resized to 32x16" in capsys.readouterr().err
 
 
-def test_arrays_larger_than_the_memory_are_refused(saved, tmp_path, monkeypatch):
+def test_arrays_larger_than_the_memory_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "host_memory", lambda: 5000)
-    for source in saved(), write_idx(tmp_path / "idx", CLEAN):
+    np.savez_compressed(packed := tmp_path / "packed.npz", **CLEAN)
+    for source in packed, write_idx(tmp_path / "idx", CLEAN):
         with pytest.raises(UserError, match="the limit is half of the memory"):
             load(source)
 
