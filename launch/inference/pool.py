@@ -80,7 +80,8 @@ class Pool:
         form, images = self.record.data.form, arrays.take(self.images, rows)
         skipped = {at for at, row in enumerate(rows) if row in self.faults}
         found = whole_sets.readable(images, form, _WHERE, self._remarks, set_size, skipped)
-        self.faults = self.faults | {rows[at]: cause for at, cause in found.faults.items()}
+        if found.faults:
+            self.faults = self.faults | {rows[at]: cause for at, cause in found.faults.items()}
         black, places = np.zeros((1, *form.shape), np.uint8), np.zeros(len(rows), int)
         places[found.rows] = 1 + np.arange(len(found.rows))
         return taken(

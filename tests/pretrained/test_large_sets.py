@@ -61,7 +61,9 @@ def segments(least=1000):
 def test_the_store_gives_the_memorys_result_and_decodes_once(
     config, photos, settings, tmp_path, monkeypatch, capsys
 ):
-    pool = save(tmp_path / "pool", range(6), IMAGES[:, ::-1] // 2)
+    images = IMAGES if config == "pretrained_tick" else IMAGES[..., :1].repeat(3, axis=3)
+    save(photos, range(18), images)  # The tiny network takes grey, which these files look.
+    pool = save(tmp_path / "pool", range(6), images[:, ::-1] // 2)
     own = (settings if config == "pretrained_tick" else {}) | {"unlabelled": pool}
 
     def outcome(name):
@@ -162,13 +164,6 @@ def test_large_arrays_are_mapped_and_only_converted_ones_stored(photos, monkeypa
     assert bool(segments()) == (images.dtype != np.uint8)
 
 
-def test_grey_files_in_colour_get_one_channel_in_the_store_too(photos, monkeypatch):
-    save(photos, range(18), IMAGES[..., :1].repeat(3, axis=3))
-    expected = splits.load(config := named("small_plain", data=str(photos))).description
-    count_as_large(monkeypatch)
-    assert splits.load(config).description == expected and expected.image_shape[2] == 1
-
-
 def test_damaged_files_are_all_named_or_passed_over(photos, large):
     (photos / "blue" / "0.png").write_bytes(b"")
     (photos / "red" / "8.png").write_bytes((photos / "red" / "8.png").read_bytes()[:-99])
@@ -179,6 +174,18 @@ def test_damaged_files_are_all_named_or_passed_over(photos, large):
     found = whole_sets.readable(images, FORM, "", Remarks())
     assert [*found.faults] == [0, 17]
     np.testing.assert_array_equal(found.result[:], IN_ORDER[1:-1])
+
+
+def test_slices_give_the_whole_sets_pixels_and_notices(photos, capsys):
+    for name in "a.png", "z.png":
+        Image.new("RGBA", (7, 9), (200, 0, 0, 100)).save(photos / name)
+    images, grey = sources.read_unlabelled(str(photos)), FORM._replace(shape=(12, 20, 1))
+    expected, notices = preparation.prepared_like(images, grey, "Images"), capsys.readouterr().err
+    slices = Slices(images, grey, "Images")
+    parts = [slices.prepare(range(first, first + 5)) for first in range(0, 20, 5)]
+    slices.announce()
+    np.testing.assert_array_equal(np.concatenate(parts), expected)
+    assert capsys.readouterr().err == notices and notices.count("\n") == 3
 
 
 def test_an_accelerators_batch_suits_its_memory(monkeypatch, eight_devices):
