@@ -1,7 +1,6 @@
 """A config's algorithm, compiled for the devices and applied to whole splits."""
 
 import enum
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -21,9 +20,6 @@ from launch.features.encoders import PixelInputs
 from launch.runtime import devices
 from launch.runtime.batches import Batched
 from launch.runtime.console import UserError
-
-_MOST_INIT_VALUES = 1 << 26
-"""A thousand large images, as floats, would take more memory than the rest of a run."""
 
 
 class Outputs(NamedTuple):
@@ -82,6 +78,10 @@ class CompiledSteps:
         return self._pmapped.lower(state, shared, own, self._seed)
 
 
+_MOST_INIT_VALUES = 1 << 26
+"""A thousand large images, as floats, would take more memory than the rest of a run."""
+
+
 class Compiled:
     """The compiled functions of one run. It holds no training state."""
 
@@ -114,7 +114,7 @@ class Compiled:
 
     def init(self, train: Split) -> TrainState:
         order = epoch_order(self.config.seed, 0, len(train.labels))
-        most = 1 + _MOST_INIT_VALUES // math.prod(self.task.image_shape)
+        most = 1 + _MOST_INIT_VALUES // int(np.prod(self.task.image_shape))
         rows = order[: min(self.config.init_size(self.task), most)]
         batch = feed.as_batch(train.take(rows), rows)
         try:
