@@ -215,6 +215,6 @@ class Compiled:
         def sample(key: PRNGKeyArray, state: TrainState, batch: Batch) -> Split:
             images, label_probs = draw(jax.random.fold_in(key, seed), state, batch)
             pixels = jnp.clip(jnp.round((images + 1) * 127.5), 0, 255).astype(jnp.uint8)
-            return Split(pixels, label_probs.argmax(axis=1))  # type: ignore[arg-type]
+            return Split(pixels, label_probs.argmax(axis=1))
 
         return self._of_each(sample, _Stream.SAMPLE, self.algorithm.needs_partners)
