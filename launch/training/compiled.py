@@ -101,6 +101,10 @@ class CompiledSteps:
         return self._pmapped.lower(state, shared, own, self._seed)
 
 
+_MOST_INIT_VALUES = 1 << 26
+"""A thousand large images, as floats, would take more memory than the rest of a run."""
+
+
 class Compiled:
     """The compiled functions of one run. It holds no training state."""
 
@@ -133,7 +137,8 @@ class Compiled:
 
     def init(self, train: Split) -> TrainState:
         order = epoch_order(self.config.seed, 0, len(train.labels))
-        rows = order[: self.config.init_size(self.task)]
+        most = 1 + _MOST_INIT_VALUES // int(np.prod(self.task.image_shape))
+        rows = order[: min(self.config.init_size(self.task), most)]
         batch = feed.as_batch(train.take(rows), rows)
         try:
             return self.algorithm.init(_key(self.config.seed, _Stream.INIT), batch)
