@@ -5,13 +5,16 @@ import functools
 import os
 import re
 import urllib.parse
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
 from launch.data import decoding, dicom, extras, limits, mask_files
 from launch.data.arrays import Pictures, split_called
 from launch.data.labels import names_pool, tidy
 from launch.runtime.console import notice
+
+Item = TypeVar("Item")
 
 _SYSTEM_FILES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r"}
 _ELSEWHERE = re.compile(r"/|\.\./|\w+:/")  # A path of another machine, or a URL.
@@ -46,7 +49,7 @@ def is_hidden(name: str) -> bool:
     return name.startswith(".") or name.lower() in _SYSTEM_FILES
 
 
-def _of_a_run(folder: Path, names: set[str]) -> set[str]:
+def _of_a_run(folder: Path, names: Container[str]) -> set[str]:
     """Return those of a folder's entries that a run has written, if it is a workdir."""
     if "config.json" not in names or not (folder / "config.json").is_file():
         return set()
@@ -60,15 +63,15 @@ def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     if (real := folder.resolve()) in above:
         return
     with os.scandir(folder) as listing:
-        entries = sorted(listing, key=lambda entry: (tidy(entry.name), entry.name))
-    of_a_run = _of_a_run(folder, {entry.name for entry in entries})
-    for entry in entries:
-        if is_hidden(entry.name) or entry.name in of_a_run:
+        is_folder = {x.name: x.is_dir() for x in listing if not is_hidden(x.name)}
+    of_a_run = _of_a_run(folder, is_folder)
+    for name in sorted(sorted(is_folder), key=tidy):
+        if name in of_a_run:
             continue
-        if entry.is_dir():
-            yield from _walk(folder / entry.name, (*above, real))
+        if is_folder[name]:
+            yield from _walk(folder / name, (*above, real))
         else:
-            yield folder / entry.name
+            yield folder / name
 
 
 def as_text(name: str) -> str:
@@ -80,20 +83,38 @@ def _key(name: str) -> str:
     return tidy(as_text(name)).casefold()
 
 
+class _Mapped(Sequence[Item]):
+    """`function` of each name, computed when it is asked for."""
+
+    def __init__(self, function: Callable[[str], Item], names: list[str]) -> None:
+        self._function, self._names = function, names
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __getitem__(self, at: Any) -> Any:
+        if isinstance(at, slice):
+            return _Mapped(self._function, self._names[at])
+        return self._function(self._names[at])
+
+
 class Tree:
     """A folder's files, sorted and listed on demand, without hidden ones and those of a run."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
 
-    @functools.cached_property
-    def files(self) -> list[Path]:
-        files, images = [], 0
+    def walk(self) -> Iterator[Path]:
+        """Yield the `files`, without keeping them."""
+        images = 0
         for file in _walk(self.root):
-            files.append(file)
             images += decoding.is_image_name(file.name)
             limits.check_count(images, self.root)
-        return files
+            yield file
+
+    @functools.cached_property
+    def files(self) -> list[Path]:
+        return list(self.walk())
 
     @functools.cached_property
     def images(self) -> list[Path]:
@@ -116,7 +137,10 @@ class Tree:
     @functools.cached_property
     def masks(self) -> dict[Path, Path | None]:
         """The readable images that are masks, each with its image if that is clear."""
-        return mask_files.find(self.root, self.readable)
+        return self.masks_among(self.readable)
+
+    def masks_among(self, images: Sequence[Path]) -> dict[Path, Path | None]:
+        return mask_files.find(self.root, images)
 
     @functools.cached_property
     def examples(self) -> list[Path]:
@@ -125,6 +149,27 @@ class Tree:
 
     def pictures(self, files: Sequence[Path]) -> Pictures:
         return Pictures.of_files([self.id(file) for file in files], files)
+
+    def unlabelled(self) -> Pictures | None:
+        """The `examples` if there are any, and a notice of the other files.
+
+        Only their names are kept, since a million `Path`s would take more memory than a model.
+        """
+        names, unused = [], []
+        for file in self.walk():
+            if self.is_image(file) and not decoding.needs_extra(file.name):
+                names.append("/".join(self.parts(file)))
+            else:
+                unused.append(file)
+        if not names:
+            return None
+        if masks := self.masks_among(_Mapped(self.root.joinpath, names)):
+            names = [name for name in names if self.root / name not in masks]
+        report_unused(sorted([*unused, *masks]), "", masks)
+        paths = _Mapped(self.root.joinpath, names)
+        places = _Mapped(lambda name: str(self.root / name), names)
+        ids = [name if name.isascii() else as_text(name) for name in names]
+        return Pictures(ids, places, lambda row: paths[row].open("rb"), files=paths)
 
     def parts(self, file: Path) -> tuple[str, ...]:
         return file.parts[len(self.root.parts) :]

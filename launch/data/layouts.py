@@ -329,9 +329,8 @@ def read_table(table: Table) -> Source:
 
 def read_unlabelled_folder(tree: Tree) -> Images:
     """The files but masks, or else the images in the test split's tables or the only ones."""
-    if tree.readable:
-        files.report_unused(sorted({*tree.files} - {*tree.examples}), "", tree.masks)
-        return tree.pictures(tree.examples)
+    if (pictures := tree.unlabelled()) is not None:
+        return pictures
     tables = Tables(tree, GUESSED)
     if not (inside := [table for table in tables.all if table.file_column is None]):
         raise UserError("\n".join([files.nothing_readable(tree), *tables.reasons(set())]))

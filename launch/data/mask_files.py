@@ -6,7 +6,7 @@ other images, and a sample of them must look like masks.
 
 import collections
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -85,8 +85,29 @@ def _are_masks(image_of: dict[Path, Path | None], must_differ: bool) -> bool:
     return 2 * sum(votes) > len(votes)
 
 
-def _beside_their_images(images: Sequence[Path]) -> Iterator[tuple[Path, Path | None]]:
-    """Yield masks with their images, such as 1_mask.png beside 1.png, or 1.png beside 1.jpg."""
+def _with_namesakes(images: Sequence[Path]) -> list[Path]:
+    """Return those that are named like a mask, or like another file in their folder.
+
+    Hashes stand for the names, so that the other files take almost no memory.
+    """
+    own, meant = np.zeros((2, len(images)), np.int64)
+    has_word = np.zeros(len(images), bool)
+    for row, file in enumerate(images):
+        folder, name = file.parts[:-1], _name(file)
+        own[row], meant[row] = hash((folder, _stem(file.stem))), hash((folder, name.stem))
+        has_word[row] = bool(name.word)
+    stems, counts = np.unique(own, return_counts=True)
+    is_shared = np.isin(own, np.append(stems[counts > 1], meant[has_word]))
+    return [images[row] for row in np.flatnonzero(has_word | is_shared).tolist()]
+
+
+def _beside_their_images(
+    images: Sequence[Path], sizes: Mapping[Path, int]
+) -> Iterator[tuple[Path, Path | None]]:
+    """Yield masks with their images, such as 1_mask.png beside 1.png, or 1.png beside 1.jpg.
+
+    `sizes` are the folders' numbers of images.
+    """
     by_stem: dict[tuple[Path, str], Path] = {}
     for file in sorted(images, key=lambda file: file.suffix.lower() not in _JPEG_SUFFIXES):
         by_stem.setdefault((file.parent, _stem(file.stem)), file)
@@ -99,7 +120,6 @@ def _beside_their_images(images: Sequence[Path]) -> Iterator[tuple[Path, Path | 
             by_word[name.word][file] = image
             if image:
                 folders_with_pairs.add((name.word, file.parent))
-    sizes = collections.Counter(file.parent for file in images)
     for word, named in by_word.items():
         originals = set(named.values())
         image_of = {
@@ -153,6 +173,10 @@ class _Pairing:
         return ranked[0]
 
 
+def _may_hold_masks(name: str) -> bool:
+    return bool(_FOLDER.search(" ".join(words_of(name)))) and not labels.names_pool(name)
+
+
 def _in_own_folders(root: Path, images: Sequence[Path]) -> Iterator[tuple[Path, Path | None]]:
     """Yield the masks in folders such as masks and ground_truth, with their images."""
     below = collections.defaultdict(list)
@@ -164,7 +188,7 @@ def _in_own_folders(root: Path, images: Sequence[Path]) -> Iterator[tuple[Path, 
     found: set[Path] = set()
     # The deepest come first, since a whole data set may lie in a folder named for its masks.
     for folder in sorted(below.keys() - {root}, key=lambda x: (-len(x.parts), x)):
-        if not _FOLDER.search(" ".join(words_of(folder.name))) or labels.names_pool(folder.name):
+        if not _may_hold_masks(folder.name):
             continue
         masks = [file for file in below[folder] if file not in found]
         others = [
@@ -186,5 +210,8 @@ def _folders(files: Sequence[Path]) -> set[Path]:
 
 def find(root: Path, images: Sequence[Path]) -> dict[Path, Path | None]:
     """Return the masks among the images below `root`, each with its image if that is clear."""
-    found = dict(_beside_their_images(images))
+    sizes = collections.Counter(file.parent for file in images)
+    found = dict(_beside_their_images(_with_namesakes(images), sizes))
+    if not any(_may_hold_masks(x) for folder in sizes for x in folder.parts[len(root.parts) :]):
+        return found
     return found | dict(_in_own_folders(root, [file for file in images if file not in found]))

@@ -44,8 +44,7 @@ class _Tree3(Tree):
     def pool(self) -> set[Path]:
         return {f for f in self.readable if any(map(_UNLABELLED.fullmatch, self.parts(f)[:-1]))}
 
-    @cached_property
-    def masks(self) -> dict[Path, Path | None]:
+    def masks_among(self, images: Sequence[Path]) -> dict[Path, Path | None]:
         return {}
 
     def path_in(self, address: str) -> str:
@@ -118,9 +117,8 @@ def _patients_3(files: Sequence[Path]) -> list[str]:
 class _Tree2(_Tree3):
     """Format 2 knew no DICOM files, and no folders of unlabelled images."""
 
-    @cached_property
-    def images(self) -> list[Path]:
-        return [file for file in super().images if not _may_be_dicom(file)]
+    def is_image(self, file: Path) -> bool:
+        return super().is_image(file) and not _may_be_dicom(file)
 
     @cached_property
     def pool(self) -> set[Path]:
