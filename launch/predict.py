@@ -7,6 +7,9 @@ p_NAME, the probability of each class. --uncertainty adds epistemic, novelty, is
 before the p_ columns, and --max_error=0.02 a decision: accept or review. A model of anomalies
 writes id, novelty and is_novel. A regression writes id, value, lower and upper, and --uncertainty
 adds novelty and is_novel. --maps=FOLDER writes each image with its map drawn over it.
+
+Images are read and scored a batch at a time, and the file appears once it is whole. If the command
+is stopped or killed, the same command goes on where it was.
 """
 
 from collections.abc import Sequence
@@ -15,15 +18,15 @@ from absl import flags
 
 from launch.data import sources
 from launch.data.arrays import Columns
-from launch.data.table_writing import write_table
 from launch.inference import uncertainty
 from launch.inference.trained import Request
-from launch.report import overlays
+from launch.report.overlay_folder import OverlayFolder
 from launch.runs import kinds
+from launch.runs.prediction import Prediction
 from launch.runtime import command
 from launch.runtime.console import notice
 from launch.runtime.storage import local_path
-from launch.workdir import folder, outputs
+from launch.workdir import folder, outputs, saved_batches
 from launch.workdir.outputs import Output
 
 
@@ -49,26 +52,29 @@ def main(arguments: Sequence[str]) -> None:
     if max_error.value is not None:
         uncertainty.require_fraction("max_error", max_error.value)
     output.require_free(workdir(), source.value)
-    maps_folder = None if maps.value is None else local_path(maps.value, "--maps")
-    if maps_folder:
-        overlays.require_empty(maps_folder)
-        outputs.require_outside_data(maps_folder, "--maps", workdir(), source.value)
+    overlays = None if maps.value is None else OverlayFolder(local_path(maps.value, "--maps"))
+    if overlays:
+        overlays.require_empty()
+        outputs.require_outside_data(overlays.folder, "--maps", workdir(), source.value)
 
     trained = kinds.load(workdir())
     request = Request(in_full.value, coverage.value if coverage.present else None, max_error.value)
     trained.check(request)
-    if maps_folder:
+    if overlays:
         trained.require_maps()
-    ids, images = trained.read(source.value)
-    columns = {"id": ids} | trained.columns(images, request)
-    with output.opened() as file:
-        write_table(file, columns)
-    notice(f"Wrote the predictions for {len(ids):,} images to {output.path}.")
-    if maps_folder:
-        named = Columns(trained.record.choice.config.file_column)
-        originals = sources.read_unlabelled(source.value, columns=named)
-        overlays.write(maps_folder, trained, originals, images)
-        notice(f"Wrote the overlays to {maps.value}.")
+    named = Columns(trained.record.choice.config.file_column)
+    images = sources.read_unlabelled(source.value, columns=named)
+    with saved_batches.beside(output.path) as saved:
+        prediction = Prediction(trained, request, images, source.value, saved, overlays)
+        prediction.score()
+        # Hours may have passed, in which someone may have worked on an earlier output.
+        output.require_free(workdir(), source.value)
+        with output.opened() as file:
+            prediction.write(file)
+        notice(f"Wrote the predictions for {len(images):,} images to {output.path}.")
+        if overlays:
+            prediction.name_overlays()
+            notice(f"Wrote the overlays to {maps.value}.")
 
 
 if __name__ == "__main__":

@@ -1,14 +1,15 @@
 """Further images, prepared as a run's own were: to predict, to score, or as an unlabelled pool."""
 
+import contextlib
 import hashlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 
 from launch.configs import RunConfig
-from launch.data import arrays, decoding, grouping, in_memory, labels, page_labels, sources
-from launch.data.arrays import GUESSED, Columns, Images, Source
+from launch.data import arrays, decoding, in_memory, labels, page_labels, sources
+from launch.data.arrays import GUESSED, Columns, Images, Raw, Source
 from launch.data.examples import Dataset, Description, Examples, Pixels
 from launch.data.preparation import prepared_like
 from launch.runtime.console import UserError, notice
@@ -22,15 +23,30 @@ def unlabelled(
     return arrays.ids_of(images), prepared_like(images, like.form, source)
 
 
+def content_digest(images: Images, rows: range) -> bytes:
+    """Hash those images as they are saved, without decoding them."""
+    if isinstance(images, np.ndarray):
+        part = images[rows.start : rows.stop]
+        return hashlib.sha256(f"{part.dtype}{part.shape}".encode() + part.tobytes()).digest()
+    whole = hashlib.sha256()
+    for row in rows:
+        # The decoder names a file that cannot be read.
+        with contextlib.suppress(OSError), cast(BinaryIO, images.open(row)) as file:
+            whole.update(hashlib.sha256(file.read()).digest())
+    return whole.digest()
+
+
 def labelled(
     source_name: str,
     split_name: str,
     like: Description,
     columns: Columns = GUESSED,
-    near_copies: bool = True,
     read: Callable[[str, Columns], Source] = sources.read,
-) -> Examples:
-    """A split of another source. A lone split is always used."""
+) -> tuple[Examples, Raw]:
+    """List a split of another source, without its pixels or groups, which the `Raw` can give.
+
+    A lone split is always used.
+    """
     source = read(source_name, columns)
     if len(source.splits) == 1:
         (split_name,) = source.splits
@@ -41,9 +57,8 @@ def labelled(
         )
     raw = source.splits[split_name]
     numbers = labels.numbered_like(raw, source.class_names, like.class_names, like.class_labels)
-    images = prepared_like(raw.images, like.form, raw.where)
-    examples = Examples.of(images, numbers).described_by(raw, sources.root_of(source_name))
-    return grouping.of_source([examples], [raw.groups], near_copies)[0]
+    examples = Examples.of(np.zeros((len(numbers), 0, 0, 0), np.uint8), numbers)
+    return examples.described_by(raw, sources.root_of(source_name)), raw
 
 
 def with_pool(

@@ -1,7 +1,7 @@
 """A model of normal images alone: its threshold, and its scores."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -15,7 +15,7 @@ from launch.data import normal, splits
 from launch.data.examples import Dataset, Examples, Pixels
 from launch.data.masks import read_mask
 from launch.inference import scoring
-from launch.inference.trained import Evaluation, Request, Result, Score, Trained
+from launch.inference.trained import Evaluation, Request, Result, Score, Table, Trained
 from launch.models.base import Model
 from launch.runtime.console import UserError, notice
 from launch.workdir.reference import Reference
@@ -111,19 +111,27 @@ class Detector(Trained):
     def predicted(self, images: Pixels) -> dict[str, Any]:
         return {"novelty": self.novelty(images)}
 
-    def columns(self, images: Pixels, request: Request) -> dict[str, Any]:
-        novelty = self.novelty(images)
+    def check(self, request: Request) -> None:
+        super().check(request)
         if self.threshold is None:
             notice(f"Warning: is_novel is left empty. {self.too_few()}")
-            return {"novelty": novelty, "is_novel": [None] * len(images)}
-        is_novel, rate = novelty > self.threshold, self.record.choice.config.false_alarm_rate
-        aside = len(self.model.outliers())
+
+    def table(self, images: Pixels, request: Request) -> Table:
+        novelty = self.novelty(images)
+        if self.threshold is None:
+            return Table({"novelty": novelty, "is_novel": [None] * len(images)}, {})
+        is_novel = novelty > self.threshold
+        return Table({"novelty": novelty, "is_novel": is_novel}, {"novel": int(is_novel.sum())})
+
+    def announce(self, counts: Mapping[str, int], total: int, request: Request) -> None:
+        if (flagged := counts.get("novel")) is None:
+            return
+        rate, aside = self.record.choice.config.false_alarm_rate, len(self.model.outliers())
         notice(
-            f"{is_novel.sum():,} ({is_novel.mean():.0%}) are flagged, where at most "
+            f"{flagged:,} ({flagged / total:.0%}) are flagged, where at most "
             f"{100 * rate:g}% of normal ones would be."
             + (f" So is any image like the {aside:,} that training set aside." if aside else "")
         )
-        return {"novelty": novelty, "is_novel": is_novel}
 
     def _scored(self, data: Dataset) -> Scored:
         """Without the normal test images that training has seen a copy of."""

@@ -1,7 +1,7 @@
 """A trained classifier."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,7 +16,7 @@ from launch.inference import audit, calibration, results, scoring, suggestions, 
 from launch.inference.audit import DEFAULT_FOLDS, Audit
 from launch.inference.calibration import Examined
 from launch.inference.columns import prediction_columns
-from launch.inference.trained import Evaluation, Request, Result, Score, Trained
+from launch.inference.trained import Evaluation, Request, Result, Score, Table, Trained
 from launch.inference.uncertainty import DEFAULT_COVERAGE, EXPORTED_COVERAGES, Uncertainty
 from launch.models.base import Model
 from launch.runtime.console import UserError, notice
@@ -153,27 +153,38 @@ class Predictor(Trained):
     def check(self, request: Request) -> None:
         if request.coverage and not request.uncertainty:
             raise UserError("--coverage is that of the label sets, which need --uncertainty.")
+        if request.uncertainty:
+            uncertainty.warn_of_full_sets(
+                self.reference.held_out, request.coverage or DEFAULT_COVERAGE
+            )
+        if request.max_error:
+            uncertainty.warn_of_no_promise(self.reference.held_out, request.max_error)
 
-    def columns(self, images: Pixels, request: Request) -> dict[str, Any]:
+    def table(self, images: Pixels, request: Request) -> Table:
         # Plain predictions must not need the run's own data.
         reference = self.reference if request != Request() else self.saved_reference
-        judged, found, accepted = self.judge(images), None, None
+        judged, found, accepted, counts = self.judge(images), None, None, {}
         if request.uncertainty:
             found = uncertainty.of(judged, reference, request.coverage or DEFAULT_COVERAGE)
         if request.max_error:
             accepted = uncertainty.accepted(judged, reference, request.max_error)
-            notice(
-                f"{accepted.sum():,} ({accepted.mean():.0%}) are accepted, and the rest need "
-                "review."
-            )
+            counts["accepted"] = int(accepted.sum())
         if (is_novel := uncertainty.is_novel(judged, reference)) is not None:
-            uncertainty.announce_novel(is_novel, request.uncertainty)
-        elif request == Request() and not reference.has_thresholds:
+            counts["novel"] = int(is_novel.sum())
+        return Table(
+            prediction_columns(self.class_names, judged.log_probs, found, accepted), counts
+        )
+
+    def announce(self, counts: Mapping[str, int], total: int, request: Request) -> None:
+        if (accepted := counts.get("accepted")) is not None:
+            notice(f"{accepted:,} ({accepted / total:.0%}) are accepted, and the rest need review.")
+        if "novel" in counts:
+            uncertainty.announce_novel(counts["novel"], total, request.uncertainty)
+        elif request == Request() and not self.saved_reference.has_thresholds:
             notice(
                 "The model has no threshold for images that are unlike the training set. The "
                 "command that trained the run saves one when it finishes."
             )
-        return prediction_columns(self.class_names, judged.log_probs, found, accepted)
 
     def evaluated(self, data: Dataset) -> Evaluation:
         model, reference = self.model, self.saved_reference
@@ -188,8 +199,8 @@ class Predictor(Trained):
             own = self.own_data(remedy=" --data= scores other data.")
             scored = results.held_out(model, reference, own)
         else:
-            examples, is_seen, own = self._to_score(split, source)
-            scored = results.scored(model, reference, examples, is_seen)
+            examples, judged, is_seen, own = self._to_score(split, source, self.judge)
+            scored = results.of_judged(judged, reference, examples, is_seen)
         if len(scored.examples) == 0:
             raise UserError(f"The run has no {split} images.")
         finished = self.workdir.result(self.step) if self.workdir else {}

@@ -1,7 +1,7 @@
 """A model of a number for each image: its intervals, and its scores."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self, cast
 
@@ -15,9 +15,9 @@ from bda_jax.heads import RegressionFit
 from bda_jax.metrics.regression import Estimates
 from launch.data import grouping, splits, targets
 from launch.data.examples import Dataset, Examples, Pixels
-from launch.inference import calibration, overlays, suggestions, uncertainty
+from launch.inference import calibration, overlays, scoring, suggestions, uncertainty
 from launch.inference.audit import DEFAULT_FOLDS, Audit
-from launch.inference.trained import Evaluation, Request, Result, Score, Trained
+from launch.inference.trained import Evaluation, Request, Result, Score, Table, Trained
 from launch.inference.uncertainty import DEFAULT_COVERAGE, EXPORTED_COVERAGES
 from launch.models.base import Model
 from launch.models.closed_form import ClosedForm
@@ -60,7 +60,7 @@ class Regressor(Trained):
 
     def _estimated(self, images: Pixels) -> tuple[Estimates, Float[np.ndarray, " N"]]:
         """Return the estimates, in float64, and the novelty."""
-        latents = [outputs.latent for _, outputs in self.model.batches(images)]
+        latents = [outputs.latent for _, outputs in scoring.batches(self.model, images)]
         mean, variance = jax.tree.map(lambda *each: np.concatenate(each)[:, 0], *latents)
         return self._fit.estimates(mean, variance), variance
 
@@ -137,21 +137,24 @@ class Regressor(Trained):
 
     def check(self, request: Request) -> None:
         super().check(request._replace(uncertainty=False, coverage=None))
+        if too_few := self.too_few(request.coverage or DEFAULT_COVERAGE):
+            notice(f"Warning: lower and upper are left empty. {too_few}")
 
-    def columns(self, images: Pixels, request: Request) -> dict[str, Any]:
+    def table(self, images: Pixels, request: Request) -> Table:
         coverage, empty = request.coverage or DEFAULT_COVERAGE, [None] * len(images)
         estimates, novelty = self._estimated(images)
-        if too_few := self.too_few(coverage):
-            notice(f"Warning: lower and upper are left empty. {too_few}")
+        too_few = self.too_few(coverage)
         lower, upper = (empty, empty) if too_few else self.bounds(estimates, coverage).T
-        threshold, is_novel = self.reference.novelty_threshold, None
-        if threshold is not None:
-            is_novel = novelty > threshold
-            uncertainty.announce_novel(is_novel, request.uncertainty)
+        threshold = self.reference.novelty_threshold
+        is_novel = None if threshold is None else novelty > threshold
         columns = {"value": estimates.value, "lower": lower, "upper": upper}
         if request.uncertainty:
             columns |= {"novelty": novelty, "is_novel": empty if is_novel is None else is_novel}
-        return columns
+        return Table(columns, {} if is_novel is None else {"novel": int(is_novel.sum())})
+
+    def announce(self, counts: Mapping[str, int], total: int, request: Request) -> None:
+        if "novel" in counts:
+            uncertainty.announce_novel(counts["novel"], total, request.uncertainty)
 
     def suggest(self, images: UInt8[ArrayLike, "N H W C"], count: int) -> Int[np.ndarray, " M"]:
         """The rows of up to `count` prepared images to label next, as `launch.suggest` chooses."""
@@ -214,8 +217,9 @@ class Regressor(Trained):
     def rescored(self, split: str, source: str | None) -> Result:
         if source is None and split == "test":
             return self.evaluated(self.own_data(remedy=" --data= scores other data.")).result
-        examples, is_seen, _ = self._to_score(split, source)
-        scored = self._scored(examples.take(~is_seen & examples.is_random))
+        examples, estimates, is_seen, _ = self._to_score(split, source, self.estimate)
+        is_fair = ~is_seen & examples.is_random
+        scored = Scored(examples.take(is_fair), Estimates(*(x[is_fair] for x in estimates)))
         if len(scored.examples) == 0:
             raise UserError(f"The run has no {split} images.")
         if is_seen.any():

@@ -12,6 +12,7 @@ from bda_jax._core.groups import can_be_held_out
 from bda_jax.metrics import diagnostics
 from launch.data.examples import Dataset, Examples
 from launch.inference import scoring, uncertainty
+from launch.inference.scoring import Judged
 from launch.models.base import Model
 from launch.runtime.console import UserError, notice
 from launch.workdir.reference import Reference
@@ -53,7 +54,15 @@ def scored(
     if len(examples) == 0:
         none = np.zeros((0, model.record.task.num_classes))
         return Scored(examples, none, none)
-    judged, with_copies = scoring.judge(model, examples.images, reference), None
+    judged = scoring.judge(model, examples.images, reference)
+    return of_judged(judged, reference, examples, is_seen)
+
+
+def of_judged(
+    judged: Judged, reference: Reference, examples: Examples, is_seen: Bool[np.ndarray, " N"]
+) -> Scored:
+    """`scored`, given the model's outputs for all the images."""
+    with_copies = None
     if is_seen.any():
         scores = metrics.classification_scores(judged.log_probs, examples.labels)
         with_copies = {f"{name}_with_copies": scores[name] for name in ("error", "nlpd")}

@@ -1,5 +1,6 @@
 """A model's outputs for images: calibrated, and with their novelty."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from bda_jax.interfaces import Moments
 from bda_jax.metrics.uncertainty import epistemic_fraction
 from launch.data.examples import Pixels
 from launch.models.base import FEW_IMAGES, Model, compiled
+from launch.runtime import console
 from launch.runtime.batches import Batched
 from launch.training.compiled import Outputs
 from launch.workdir.reference import Reference
@@ -68,6 +70,14 @@ def calibrated(outputs: Outputs, reference: Reference) -> Any:
     return jax.nn.log_softmax(scores)
 
 
+def batches(model: Model, images: Pixels) -> Iterator[tuple[np.ndarray, Outputs]]:
+    """`model.batches`, with a progress bar."""
+    with console.progress("Scoring", len(images)) as bar:
+        for rows, outputs in model.batches(images):
+            yield rows, outputs
+            bar.update(len(rows))
+
+
 def judge(
     model: Model, images: Pixels, reference: Reference, with_features: bool = False
 ) -> Judged:
@@ -89,7 +99,7 @@ def judge(
             features=features if with_features else None,
         )
 
-    parts = [of_batch(rows, outputs) for rows, outputs in model.batches(images)]
+    parts = [of_batch(rows, outputs) for rows, outputs in batches(model, images)]
     return jax.tree.map(lambda *each: np.concatenate(each), *parts)
 
 

@@ -4,7 +4,7 @@ import abc
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -16,14 +16,13 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt8
 from launch.data import further, grouping, in_memory, manifest, preparation
 from launch.data.arrays import Columns
 from launch.data.examples import Dataset, Examples, Pixels
+from launch.data.slices import Slices
 from launch.data.splits import Reading, columns_of
-from launch.features import near_copies
-from launch.inference import overlays, scoring
+from launch.inference import overlays, scoring, seen, streaming
 from launch.inference.audit import DEFAULT_FOLDS, Audit, require_folds
 from launch.inference.scoring import Judged
 from launch.inference.uncertainty import DEFAULT_COVERAGE, Uncertainty
 from launch.models.base import Explanation, Model
-from launch.runtime import console
 from launch.runtime.console import UserError, notice
 from launch.workdir.folder import Workdir
 from launch.workdir.migrations import labelling
@@ -43,6 +42,34 @@ class Request(NamedTuple):
     uncertainty: bool = False
     coverage: float | None = None
     max_error: float | None = None
+
+
+class Table(NamedTuple):
+    """Some images' rows of `launch.predict`.
+
+    Attributes:
+        columns: Those after the id.
+        counts: How many of the images are "novel" or "accepted", where that can be told.
+    """
+
+    columns: dict[str, Any]
+    counts: dict[str, int]
+
+
+class ToScore(NamedTuple):
+    """A split that `launch.evaluate` scores.
+
+    Attributes:
+        examples: Those of another source have no pixels.
+        outputs: The model's, with a row for each.
+        is_seen: Which to leave out as seen in training.
+        own: The run's data, if the split is one of theirs.
+    """
+
+    examples: Examples
+    outputs: Any
+    is_seen: Bool[np.ndarray, " N"]
+    own: Dataset | None
 
 
 class Score(NamedTuple):
@@ -96,8 +123,8 @@ class Trained(abc.ABC):
         """Compute an exported file's outputs, as a pure JAX function. A call gives the first."""
 
     @abc.abstractmethod
-    def columns(self, images: Pixels, request: Request) -> dict[str, Any]:
-        """The columns of `launch.predict`, after the id."""
+    def table(self, images: Pixels, request: Request) -> Table:
+        """A batch's rows of `launch.predict`. No row may depend on another image."""
 
     @abc.abstractmethod
     def evaluated(self, data: Dataset) -> Evaluation:
@@ -123,10 +150,13 @@ class Trained(abc.ABC):
         return {}
 
     def check(self, request: Request) -> None:
-        """Refuse what `columns` cannot give, before any image is read."""
+        """Before any image is read, refuse or warn of what `table` cannot give."""
         for flag, value in request._asdict().items():
             if value:
                 raise self._refusal(f"--{flag}")
+
+    def announce(self, counts: Mapping[str, int], total: int, request: Request) -> None:  # noqa: B027
+        """Say what `launch.predict` found in `total` images, given the sums of their counts."""
 
     @staticmethod
     def subject(data: Dataset) -> str:
@@ -241,7 +271,8 @@ class Trained(abc.ABC):
     def require_maps(self) -> None:
         if not self.has_maps:
             raise UserError(
-                "Only pretrained_tick, pretrained_anomaly and pretrained_regression have maps."
+                "Only pretrained_tick, pretrained_anomaly and pretrained_regression have maps, and "
+                "only on a backbone that gives tokens or maps, not vectors alone."
             )
 
     def _explained_labels(self, images: Pixels) -> Int[np.ndarray, " N"]:
@@ -312,45 +343,57 @@ class Trained(abc.ABC):
         read = functools.partial(self.own_data, remedy, moved_to=str(moved_to or ""))
         return self.audited(read(), folds, lambda: read(with_pool=True))
 
-    def _has_seen(self, examples: Examples) -> Bool[np.ndarray, " N"]:
-        """Which images of another source share a group with a copy of a training image."""
+    def _of_other_source(self, split: str, source: str, score: Callable[[Pixels], Any]) -> ToScore:
+        """Score each batch as it is read, and keep of it only what the search for copies needs."""
+        config, like, model = self.record.choice.config, self.record.data, self.model
+        examples, raw = further.labelled(source, split, like, columns_of(config), self.reading.read)
+        slices = Slices(raw.images, like.form, raw.where)
         try:
             train = self.own_data().train
         except (UserError, OSError) as error:
             notice(f"Warning: only exact copies of training images can be left out. {error}")
-            known = self.saved_reference.digests[: self.record.task.num_train]
-            return np.isin(examples.groups, examples.groups[np.isin(examples.digests, known)])
-        config = self.record.choice.config
-        apart = [train.groups.astype(str), (-1 - examples.groups).astype(str)]
-        with console.muted():
-            train, test = grouping.of_source([train, examples], apart, config.near_copies)
-        data = Dataset(train, test.take(np.arange(0)), test, self.record.data)
-        data = near_copies.settled(data, config, self.model.encoder)
-        return data.is_seen(data.test)
+            train = None
+        first = len(train) if train else 0
+        encoder = model.encoder if train else None
+        sketcher = seen.Sketcher(first + len(examples), config.near_copies, encoder)
+        if train:
+            streaming.streamed(
+                model,
+                len(train),
+                lambda rows: train.images[np.asarray(rows)],
+                lambda _, images: sketcher.add(images),
+                "Training images",
+            )
 
-    def _to_score(
-        self, split: str, source: str | None
-    ) -> tuple[Examples, Bool[np.ndarray, " N"], Dataset | None]:
-        """Return a split of `source`, and which of its images to leave out as seen in training.
+        def of_batch(_: range, images: Pixels) -> Any:
+            sketcher.add(images)
+            return score(images)
 
-        Without a source it is a split of the run's own data, and those follow.
-        """
+        parts = streaming.streamed(model, len(examples), slices.prepare, of_batch)
+        slices.announce()
+        outputs = jax.tree.map(lambda *each: np.concatenate(each), *parts)
+        examples = seen.grouped(examples, raw.groups, sketcher.sketches.take(slice(first, None)))
+        if train:
+            return ToScore(
+                examples, outputs, seen.by_copies(train, examples, sketcher.sketches), None
+            )
+        known = self.saved_reference.digests[: self.record.task.num_train]
+        return ToScore(examples, outputs, seen.by_digests(known, examples), None)
+
+    def _to_score(self, split: str, source: str | None, score: Callable[[Pixels], Any]) -> ToScore:
+        """Apply `score` to a split of `source`, or without one to a split of the run's own data."""
         if source is None:
             own = self.own_data(remedy=" --data= scores other data.")
-            examples = getattr(own, split)
-            is_seen = own.is_seen(examples)
+            if len(examples := getattr(own, split)) == 0:
+                raise UserError(f"The run has no {split} images.")
+            found = ToScore(examples, score(examples.images), own.is_seen(examples), own)
         else:
-            config, own = self.record.choice.config, None
-            columns, read = columns_of(config), self.reading.read
-            examples = further.labelled(
-                source, split, self.record.data, columns, config.near_copies, read
-            )
-            is_seen = self._has_seen(examples)
-        if split != "train" and not is_seen.all():
-            return examples, is_seen, own
-        if is_seen.any():
+            found = self._of_other_source(split, source, score)
+        if split != "train" and not found.is_seen.all():
+            return found
+        if found.is_seen.any():
             notice("The model has trained on these images, so the scores flatter it.")
-        return examples, np.zeros_like(is_seen), own
+        return found._replace(is_seen=np.zeros_like(found.is_seen))
 
     def save(self, workdir: Workdir) -> None:
         """Write the model, its thresholds and config.json."""

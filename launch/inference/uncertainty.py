@@ -56,9 +56,9 @@ def is_novel(judged: Judged, reference: Reference) -> Bool[np.ndarray, " N"] | N
     return None if judged.novelty is None or threshold is None else judged.novelty > threshold
 
 
-def announce_novel(is_novel: Bool[np.ndarray, " N"], is_written: bool) -> None:
+def announce_novel(count: int, total: int, is_written: bool) -> None:
     notice(
-        f"{is_novel.sum():,} of {len(is_novel):,} images ({is_novel.mean():.0%}) look unlike the "
+        f"{count:,} of {total:,} images ({count / total:.0%}) look unlike the "
         "training set, where about 5% of familiar ones would. "
         f"{'is_novel' if is_written else '--uncertainty'} marks them."
     )
@@ -71,14 +71,18 @@ def label_sets(
     return metrics.label_sets(log_probs, held_out.set_scores, coverage, **known)
 
 
-def of(judged: Judged, reference: Reference, coverage: float) -> Uncertainty:
-    needed, count = groups_for(coverage), num_groups(reference.held_out)
+def warn_of_full_sets(held_out: HeldOutImages, coverage: float) -> None:
+    needed, count = groups_for(coverage), num_groups(held_out)
     if count < needed:
         notice(
             f"Warning: every label set holds every class. A coverage of {coverage:g} needs "
             f"{needed:,} held-out images of different groups, and the model has {count:,}. "
             "config.val_size holds some out."
         )
+
+
+def of(judged: Judged, reference: Reference, coverage: float) -> Uncertainty:
+    warn_of_full_sets(reference.held_out, coverage)
     log_probs, fraction = judged.log_probs, judged.epistemic_fraction
     entropy = scipy.special.entr(np.exp(log_probs)).sum(axis=1)
     epistemic = None if fraction is None else fraction * entropy
@@ -101,14 +105,19 @@ def least_confidence(held_out: HeldOutImages, max_error: float) -> float:
     )
 
 
-def accepted(judged: Judged, reference: Reference, max_error: float) -> Bool[np.ndarray, " N"]:
-    """Novel images go to review, as do all if nothing can be promised."""
-    if (least := least_confidence(reference.held_out, max_error)) == np.inf:
+def warn_of_no_promise(held_out: HeldOutImages, max_error: float) -> None:
+    if least_confidence(held_out, max_error) == np.inf:
         notice(
             f"Every image goes to review. A promise of {100 * max_error:g}% error needs at least "
             f"{groups_needed(max_error):,} held-out labels of different groups that the model gets "
             f"right with confidence, and more if any is wrong. It has "
-            f"{num_groups(reference.held_out):,} in all: add labels, or allow more error."
+            f"{num_groups(held_out):,} in all: add labels, or allow more error."
         )
+
+
+def accepted(judged: Judged, reference: Reference, max_error: float) -> Bool[np.ndarray, " N"]:
+    """Novel images go to review, as do all if nothing can be promised."""
+    warn_of_no_promise(reference.held_out, max_error)
+    least = least_confidence(reference.held_out, max_error)
     is_sure, novel = np.exp(judged.log_probs.max(axis=1)) >= least, is_novel(judged, reference)
     return is_sure if novel is None else is_sure & ~novel

@@ -35,6 +35,11 @@ def muted() -> Iterator[None]:
         _muted = before
 
 
+def progress(description: str, total: int) -> tqdm:
+    """A bar that counts images. It shows after two seconds, on a terminal, unless it is muted."""
+    return tqdm(desc=description, total=total, unit="image", delay=2, disable=_muted or None)
+
+
 def notice(message: str) -> None:
     """Print to standard error, above any progress bar."""
     if not _muted:

@@ -27,7 +27,7 @@ from launch.workdir.reference import Reference, SavedFit
 _LEASE_SECONDS = 30.0
 
 
-def _acquire_lock(folder: Path) -> contextlib.AbstractContextManager[Any]:
+def acquire_lock(folder: Path) -> contextlib.AbstractContextManager[Any]:
     """A lock that a killed process does not keep. filelock's own fallback would outlive it."""
     try:
         return filelock.FileLock(folder / ".lock", fallback_to_soft=False).acquire(blocking=False)
@@ -68,7 +68,7 @@ class Workdir:
         """Be the only writer."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
-            lock = _acquire_lock(self.path)
+            lock = acquire_lock(self.path)
         except filelock.Timeout:
             raise UserError(f"Another process is training in {self.path}.") from None
         with lock:

@@ -90,7 +90,7 @@ def test_other_data_keeps_the_meaning_of_its_labels(saved):
     names = ["cat", "dog", "fox", "owl"]
     like = load(saved(**both("y", lambda y: np.array([0, 2, 3])[y]), class_names=names)).description
     for labels, extra in (2, {}), ("fox", {}), (0, {"class_names": ["fox"]}):
-        other = further.labelled(str(saved(y_test=np.full(21, labels), **extra)), "test", like)
+        other, _ = further.labelled(str(saved(y_test=np.full(21, labels), **extra)), "test", like)
         assert {like.class_names[label] for label in other.labels} == {"fox"}
 
 

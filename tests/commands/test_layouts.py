@@ -10,6 +10,7 @@ from PIL import Image
 
 from launch.data import further, limits, sources
 from launch.data.arrays import Columns
+from launch.data.preparation import prepared_like
 from launch.runtime.console import UserError
 from tests import tiny
 from tests.commands.test_data import load
@@ -61,8 +62,8 @@ def assert_holds(source, expected, names=NAMES):
     like = load(source, val_size=0).description
     assert sorted(like.class_names) == sorted(names)
     for split in expected:
-        images, labels = further.labelled(str(source), split.replace("all", "train"), like).split
-        pairs = zip(images, labels, strict=True)
+        listed, raw = further.labelled(str(source), split.replace("all", "train"), like)
+        pairs = zip(prepared_like(raw.images, like.form, raw.where), listed.labels, strict=True)
         assert sorted((x.tobytes(), like.class_names[y]) for x, y in pairs) == sorted(
             (IMAGES[row].tobytes(), names[LABELS[row]]) for row in ROWS[split]
         )

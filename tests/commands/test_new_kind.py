@@ -14,7 +14,7 @@ from bda_jax import heads
 from launch import audit, configs, evaluate, export, predict, train
 from launch.data import splits, targets
 from launch.experiments import comparison
-from launch.inference.trained import Evaluation, Score, Trained
+from launch.inference.trained import Evaluation, Score, Table, Trained
 from launch.models.closed_form import ClosedForm
 from launch.runs import kinds
 from launch.runtime.console import UserError
@@ -53,11 +53,11 @@ class Regressor(Trained):
     def exported(self, images):
         return {"value": self.model.outputs(images).latent[0][:, 0]}
 
-    def columns(self, images, request):
-        return {"value": self.model.joined_outputs(images).latent[0][:, 0]}
+    def table(self, images, request):
+        return Table({"value": self.model.joined_outputs(images).latent[0][:, 0]}, {})
 
     def evaluated(self, data):
-        errors = self.columns(data.test.images, None)["value"] - data.test.targets
+        errors = self.table(data.test.images, None).columns["value"] - data.test.targets
         return Evaluation({"step": self.step, "ridge_mae": float(np.abs(errors).mean())}, None)
 
     def rescored(self, split, source):
