@@ -8,14 +8,7 @@ from typing import Any, BinaryIO, cast
 import numpy as np
 
 from launch.configs import RunConfig
-from launch.data import (
-    arrays,
-    in_memory,
-    labels,
-    page_labels,
-    sources,
-    whole_sets,
-)
+from launch.data import arrays, in_memory, labels, page_labels, sources, whole_sets
 from launch.data.arrays import GUESSED, Columns, Images, Raw, Source
 from launch.data.examples import Dataset, Description, Examples, Pixels
 from launch.data.pixels import chunks_of
