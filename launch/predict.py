@@ -54,7 +54,7 @@ def main(arguments: Sequence[str]) -> None:
     output.require_free(workdir(), source.value)
     overlays = None if maps.value is None else OverlayFolder(local_path(maps.value, "--maps"))
     if overlays:
-        overlays.require_empty()
+        overlays.require_empty(output.path)
         outputs.require_outside_data(overlays.folder, "--maps", workdir(), source.value)
 
     trained = kinds.load(workdir())

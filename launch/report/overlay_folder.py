@@ -1,5 +1,6 @@
 """The folder of `launch.predict --maps`, whose overlays stay hidden until all are drawn."""
 
+import glob
 import json
 import os
 import shutil
@@ -15,6 +16,7 @@ from launch.data.examples import Pixels
 from launch.inference.trained import Trained
 from launch.runtime.console import UserError
 from launch.runtime.storage import replacing
+from launch.workdir import saved_batches
 from launch.workdir.grids import as_image
 
 
@@ -29,16 +31,22 @@ class OverlayFolder:
         self._hidden = folder / ".unfinished"
         self._moves_file = self._hidden / "moves.json"
 
-    def require_empty(self) -> None:
-        """Refuse a folder that holds anything but an unfinished command's overlays."""
+    def require_empty(self, output: Path) -> None:
+        """Refuse a folder that holds anything but what an unfinished command has left.
+
+        That may include its `output`, and the hidden files beside that.
+        """
         if self._moves_file.exists():  # It was killed while it gave them their names.
             for waiting, name in json.loads(self._moves_file.read_bytes()).items():
                 if (self.folder / name).exists() and not (self._hidden / waiting).exists():
                     os.renames(self.folder / name, self._hidden / waiting)
             self._moves_file.unlink()
-        folder = self.folder
-        if folder.exists() and (not folder.is_dir() or {*folder.iterdir()} - {self._hidden}):
-            raise UserError(f"--maps must be a new or empty folder, and {folder} is not.")
+        folder, output = self.folder.resolve(), output.parent.resolve() / output.name
+        own = {folder / self._hidden.name}
+        if saved_batches.folder_of(output).exists():
+            own |= {output, *output.parents, *output.parent.glob(f".{glob.escape(output.name)}.*")}
+        if folder.exists() and (not folder.is_dir() or any(x not in own for x in folder.iterdir())):
+            raise UserError(f"--maps must be a new or empty folder, and {self.folder} is not.")
 
     def has(self, key: str, rows: range) -> bool:
         return all((self._hidden / key / str(row)).exists() for row in rows)

@@ -39,9 +39,9 @@ def _by_content(file: Path) -> str:
     return f"output {_digest(file).hex()}"
 
 
-def remember_output(file: Path) -> None:
-    """Remember a command's output by its path, and by its content in case it moves."""
-    remember(str(file.resolve()), file)
+def remember_output(file: Path, destination: Path) -> None:
+    """Remember an output by the path that it will have, and by its content in case it moves."""
+    remember(str(destination.parent.resolve() / destination.name), file)
     remember(_by_content(file), file)
 
 

@@ -75,4 +75,6 @@ class Output:
         remove_partials(self.path.with_name(glob.escape(self.path.name)))
         with replacing(self.path) as file:
             yield file
-        provenance.remember_output(self.path)
+            # Before it has its name, or a kill could leave an output that seems someone else's.
+            file.flush()
+            provenance.remember_output(Path(file.name), self.path)

@@ -48,11 +48,15 @@ class SavedBatches:
         return not any(self.folder.glob("*.json"))
 
 
+def folder_of(output: Path) -> Path:
+    """It is hidden, and so is never read as data, even among the images."""
+    return output.with_name(f".{output.name}.unfinished")
+
+
 @contextlib.contextmanager
 def beside(output: Path) -> Iterator[SavedBatches]:
     """Be the only writer of that output's batches. They stay unless the block ends well."""
-    # A hidden folder is never read as data, even among the images.
-    saved = SavedBatches(output.with_name(f".{output.name}.unfinished"))
+    saved = SavedBatches(folder_of(output))
     saved.folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = acquire_lock(saved.folder)

@@ -208,7 +208,7 @@ def test_a_damaged_image_loses_no_batch_before_it(workdir, new, tmp_path):
 
 
 def test_overlays_go_on_too_and_none_is_of_an_image_that_has_gone(workdir, new, tmp_path):
-    given = arguments(workdir, new, tmp_path / "p.csv", f"--maps={tmp_path}/maps")
+    given = arguments(workdir, new, tmp_path / "maps" / "p.csv", f"--maps={tmp_path}/maps")
     with scoring(stop_after=2):
         predict.main(given)
     assert not [*tmp_path.glob("maps/**/*.png")]
@@ -222,9 +222,10 @@ def test_overlays_go_on_too_and_none_is_of_an_image_that_has_gone(workdir, new, 
     with scoring() as sizes:
         predict.main(given)
     assert sizes == [BATCH]
-    unbroken(workdir, new, tmp_path, f"--maps={tmp_path}/expected")
+    expected = unbroken(workdir, new, tmp_path, f"--maps={tmp_path}/expected")
+    (tmp_path / "expected" / "p.csv").write_bytes(expected)
     assert contents(tmp_path / "maps") == contents(tmp_path / "expected")
-    assert len(contents(tmp_path / "maps")) == COUNT
+    assert len(contents(tmp_path / "maps")) == COUNT + 1
 
 
 def test_an_output_has_one_writer_and_keeps_work_done_meanwhile(workdir, new, tmp_path):
