@@ -10,7 +10,8 @@ from launch.models.base import FEW_IMAGES, Model
 from launch.runtime import console, devices
 from launch.runtime.batches import ahead
 
-Batch, Scored = TypeVar("Batch"), TypeVar("Scored")
+Batch = TypeVar("Batch")
+Scored = TypeVar("Scored")
 
 _CPU_ROWS, _ACCELERATOR_ROWS = 256, 1024
 _MOST_BYTES = 256 << 20
