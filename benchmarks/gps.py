@@ -35,7 +35,7 @@ def _rows(runs: list[Run]) -> Rows:
     rows = [
         ["Data", "Depth", "Error %", "Published", "NLPD", "Published", "Core-minutes", "Peak GB"]
     ]
-    for run in sorted(runs, key=lambda run: [*TITLES].index(run["name"])):
+    for run in runs:
         error, nlpd = _PUBLISHED[run["name"]][f"grid-depth-{run['depth']}"]
         scores = f"{100 * run['error']:.2f}", error, f"{run['nlpd']:.3f}", nlpd
         costs = f"{run['cpu_seconds'] / 60:.1f}", f"{run['peak_bytes'] / 1e9:.1f}"
@@ -43,5 +43,6 @@ def _rows(runs: list[Run]) -> Rows:
     return rows
 
 
-_JOBS = [{"name": name, "depth": depth, "seed": 0} for depth in (1, 2) for name in TITLES]
+_MODELS = ("mnist", 1), ("mnist", 2), ("cifar10", 1)
+_JOBS = [{"name": name, "depth": depth, "seed": 0} for name, depth in _MODELS]
 TABLES = {"grid": Table(_JOBS, trained, _rows)}
