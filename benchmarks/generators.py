@@ -13,7 +13,17 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.tables import Rows, Run, Table, grouped, having, jobs_of, mean, mean_and_error
+from benchmarks.tables import (
+    Rows,
+    Run,
+    Table,
+    grouped,
+    having,
+    jobs_of,
+    mean,
+    mean_and_error,
+    means_by,
+)
 from launch import configs
 from launch.data import in_memory, splits
 from launch.data.arrays import Raw, Source, Split
@@ -42,6 +52,9 @@ METHODS: dict[str, tuple[str, dict[str, Any]]] = {
     "Learned": (_WARPS, {}),
     "Frozen": (_WARPS, {"frozen_generator": True}),
     "Without recombining": (_WARPS, {"recombine": False, "mixed_share": 0.75}),
+    "No augmentation": ("small_plain", {}),
+    "The paper's generator, from noise": ("small_gmcem", {}),
+    "PMDA, the paper's fixed augmentation": ("small_pmda", {}),
     "Their own labels": (_WARPS, {"spoiled": 0.0}),
     "Two fifths spoiled": (_WARPS, {"spoiled": 0.4}),
     "Random labels": (_WARPS, {"spoiled": 1.0}),
@@ -126,17 +139,20 @@ def _table(tasks: list[str], baseline: str) -> Table:
     return Table(jobs, measure, _rows_by_task)
 
 
-def _rows_by_labels(runs: list[Run]) -> Rows:
-    by_method = grouped(runs, "method").items()
-    rows = [[method, mean_and_error(own, "error", 2)] for (method,), own in by_method]
-    return [["CIFAKE's images, with", "Test error %"], *rows]
+def _table_by_method(heading: str, task: str, methods: list[str]) -> Table:
+    rows = means_by("method", heading, error="Test error %")
+    return Table(jobs_of(task=[task], method=methods, seed=_SEEDS), measure, rows)
 
 
 _OUTSIDE = [title for title, (_, settings) in METHODS.items() if "spoiled" in settings]
+_OF_THE_PAPER = [
+    title
+    for title, (name, _) in METHODS.items()
+    if name in ("small_plain", "small_gmcem", "small_pmda")
+]
 TABLES = {
     "photographs": _table(_PHOTOGRAPHS, "Baseline"),
     "grey_images": _table(_GREY, "Without recombining"),
-    "outside_generator": Table(
-        jobs_of(task=_PHOTOGRAPHS[:1], method=_OUTSIDE, seed=_SEEDS), measure, _rows_by_labels
-    ),
+    "outside_generator": _table_by_method("CIFAKE's images, with", _PHOTOGRAPHS[0], _OUTSIDE),
+    "noise_generator": _table_by_method(_GREY[0], _GREY[0], _OF_THE_PAPER),
 }

@@ -15,7 +15,7 @@ from benchmarks.turns import ROOT
 from launch.runtime import console, devices
 
 PAGES = {
-    "augmentation": ["generators"],
+    "augmentation": ["generators", "scaling"],
     "gps": ["gps"],
     "labelling": ["labelling", "stopping"],
     "performance": ["performance"],
