@@ -75,6 +75,8 @@ def test_the_store_gives_the_memorys_result_and_decodes_once(
         files = workdir / "examples.csv", workdir.with_suffix(".csv")
         return *map(running.without_times, (result, scores)), *(x.read_text() for x in files)
 
+    # A step that picks its own batch is another program, and rounds otherwise.
+    monkeypatch.setattr(devices, "resident_bytes", lambda: 0)
     expected = outcome("memory")
     assert not segments()
     count_as_large(monkeypatch)
