@@ -27,11 +27,18 @@ _DEFAULTS = {"OPENBLAS_NUM_THREADS": "1"}
 
 
 class Job(NamedTuple):
-    """`arguments` are Python's, and `after` names an earlier job that must succeed first."""
+    """A process to run.
+
+    Attributes:
+        arguments: Python's.
+        after: The name of an earlier job that must succeed first.
+        behind: The name of one that must end first, in any way.
+    """
 
     name: str
     arguments: Sequence[str]
     after: str | None = None
+    behind: str | None = None
 
 
 @contextlib.contextmanager
@@ -111,7 +118,8 @@ def _run_once(jobs: Sequence[Job], shares: Sequence[Share]) -> dict[str, str]:
 
     try:
         while not (status := stops.status()) and (waiting or running):
-            for job in [job for job in waiting if job.after in ended or job.after not in names]:
+            unfinished = names - ended.keys()
+            for job in [job for job in waiting if not {job.after, job.behind} & unfinished]:
                 if failure := ended.get(job.after or ""):
                     waiting.remove(job)
                     end(job, f"It starts from {job.after}, which failed. {failure}")

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 from urllib.parse import quote
@@ -13,6 +13,7 @@ import jax
 from absl import flags
 
 from launch.configs import choice
+from launch.configs.one_pass import OnePassConfig
 from launch.experiments import jobs
 from launch.experiments.shares import Share
 from launch.runs import run as training
@@ -66,6 +67,13 @@ class Entry:
         settings = self.overrides_at(offset, folder)
         workdir = Workdir(_path(folder, self.label, settings["seed"]))
         return training.choose(self.name, settings), workdir
+
+
+class _Run(NamedTuple):
+    label: str
+    job: jobs.Job
+    chosen: choice.Choice
+    workdir: Workdir
 
 
 def _path(folder: Path, label: str, seed: int) -> Path:
@@ -141,6 +149,21 @@ def _job(entry: Entry, offset: int, folder: Path) -> jobs.Job:
     )
 
 
+def _sharing_tokens(runs: Sequence[_Run]) -> Iterator[jobs.Job]:
+    """Yield the jobs, in such turns that a frozen backbone encodes an image only once.
+
+    Each config's first run fills the cache, which one of another config may also read. Side by
+    side on one device, all would encode the same images, and take as many times as long.
+    """
+    firsts: dict[str, str] = {}
+    for label, job, chosen, _ in runs:
+        if not (isinstance(chosen.config, OnePassConfig) and hasattr(chosen.config, "backbone")):
+            yield job
+        else:
+            yield job._replace(behind=firsts.get(label) or next(reversed(firsts.values()), None))
+            firsts.setdefault(label, job.name)
+
+
 def run(entries: Sequence[Entry], seeds: int, folder: Path, shares: Sequence[Share]) -> Outcome:
     """Run every entry with each seed, one on each share of the machine at a time.
 
@@ -150,11 +173,15 @@ def run(entries: Sequence[Entry], seeds: int, folder: Path, shares: Sequence[Sha
         entry.run_at(0, folder)  # A bad setting is refused before any run.
         choice.announce_implied(entry.name, entry.overrides_at(0, folder), entry.label)
     runs = [
-        (entry.label, _job(entry, offset, folder), *entry.run_at(offset, folder))
+        _Run(entry.label, _job(entry, offset, folder), *entry.run_at(offset, folder))
         for offset in range(seeds)
         for entry in entries
     ]
-    pending = [job for _, job, chosen, workdir in runs if not _is_finished(chosen, workdir)]
+    unfinished = [one for one in runs if not _is_finished(one.chosen, one.workdir)]
+    have_own_devices = len({share.name for share in shares}) == len(shares)
+    pending = (
+        [one.job for one in unfinished] if have_own_devices else [*_sharing_tokens(unfinished)]
+    )
     failures = jobs.run(pending, shares)
     results: Results = {entry.label: [] for entry in entries}
     for label, job, _, workdir in runs:

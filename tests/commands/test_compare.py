@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 from launch import compare
+from launch.configs.choice import choose
 from launch.experiments import comparison, jobs, sweep
+from launch.experiments.shares import Share
 from launch.runtime.console import UserError
 from tests.commands import running
 
@@ -81,6 +83,21 @@ def test_implied_settings_are_printed_once_for_each_config(tmp_path, monkeypatch
     assert capsys.readouterr().err == (
         "The overrides of small_tick_grid:depth=2 also set: hidden_inducing=48 hidden_maps=24\n"
     )
+
+
+def test_jobs_on_one_device_let_the_first_fill_the_cache_of_tokens(tmp_path, monkeypatch):
+    def waits(*devices):
+        return sweep.run(entries, 2, tmp_path, [Share(name, {}) for name in devices]).failures
+
+    monkeypatch.setattr(sweep.training, "choose", lambda name, given: choose(name, **given))
+    monkeypatch.setattr(jobs, "run", lambda pending, _: {job.name: job.behind for job in pending})
+    entries = compare._entries("pretrained_tick,small_tick_grid,pretrained_linear", [])
+    assert not any(waits("GPU 0", "GPU 1").values())
+    assert {name: first for name, first in waits("the CPU", "the CPU").items() if first} == {
+        "pretrained_linear, seed 0": "pretrained_tick, seed 0",
+        "pretrained_tick, seed 1": "pretrained_tick, seed 0",
+        "pretrained_linear, seed 1": "pretrained_linear, seed 0",
+    }
 
 
 def test_equal_time_lengthens_the_quicker_configs_that_take_steps():

@@ -105,6 +105,13 @@ def test_a_failure_stops_only_the_jobs_that_start_from_it(tmp_path):
     }
 
 
+def test_a_job_behind_another_waits_for_it_even_to_fail(tmp_path):
+    made = str(tmp_path / "made")
+    first = Job("first", ["-c", f"import time; time.sleep(0.3); open({made!r}, 'w'); exit(1)"])
+    second = Job("second", ["-c", f"open({made!r})"], behind="first")
+    assert [*jobs.run([first, second], TWO)] == ["first"]
+
+
 def test_jobs_that_lack_memory_run_again_with_fewer_beside_them(monkeypatch):
     monkeypatch.setattr(jobs.limits, "host_memory", lambda: 8 * 10**9)
     code = "import os; float(os.environ['BDA_JAX_MEMORY_GB']) < {} and os.kill(os.getpid(), 9)"
