@@ -122,8 +122,14 @@ def test_a_shape_without_a_grid_is_refused(shape):
 def test_a_cube_is_laid_out_as_the_other_maps_and_is_refused_alone():
     for other, is_first in ((128, 32, 32), True), ((32, 32, 128), False):
         assert layers_of({"a": (64,) * 3, "b": other}, (256, 256))[0].is_channels_first == is_first
-    with pytest.raises(ValueError, match="which axis has the channels"):
-        layers_of({"a": (64,) * 3}, (256, 256))
+    for tokens_beside in {}, {"b": (257, 384)}:
+        with pytest.raises(ValueError, match="which axis has the channels"):
+            layers_of({"a": (64,) * 3} | tokens_beside, (256, 256))
+
+
+def test_attention_is_not_taken_for_a_map():
+    with pytest.raises(ValueError, match=r"attentions is .* looks like the attention.*outputs"):
+        layers_of({"hidden": (197, 768), "attentions": (12, 197, 197)}, (224, 224))
 
 
 def test_pixels_are_normalised_as_the_command_or_else_the_file_says(file):
@@ -161,6 +167,9 @@ def test_a_file_of_one_size_sees_whole_images_or_tiles_at_that_size(file):
         ({"metadata": {"image_mean": "[0.5]"}}, {}, "does not say how"),
         ({"metadata": {"image_mean": "{}", "image_std": "1"}}, {}, "must be JSON lists"),
         ({}, {"pixel_statistics": "0.5/0"}, "pixel_statistics must be own, imagenet, or"),
+        ({}, {"pixel_statistics": "123.7,116.3,103.5/58.4,57.1,57.4"}, "divide both by 255"),
+        ({}, {"pixel_statistics": "0/255"}, "divide both by 255"),
+        ({"metadata": {"image_mean": "127.5", "image_std": "1"}}, {}, "divide both by 255"),
         ({"dtype": np.uint8}, {"pixel_statistics": "imagenet"}, "uint8 pixels as they are"),
         ({"shape": ("n", 1, "h", "w")}, {}, "takes grey images"),
         ({"shape": ("n", 4, 16, 16)}, {}, "of 1 or 3 channels.*4x16x16"),

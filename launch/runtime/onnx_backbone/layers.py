@@ -57,8 +57,11 @@ def layers_of(shapes: Shapes, size: Size) -> tuple[Layer, ...]:
     grids = {name: shape for name, shape in shapes.items() if name not in vectors}
     if not grids:
         return (_only_vector(shapes),)
+    _refuse_attention(grids)
     readings = {name: _readings(name, shape, size) for name, shape in grids.items()}
-    layers = [_settled(name, readings) for name in grids]
+    of_maps = [each for name, each in readings.items() if len(grids[name]) == 3]
+    layouts = {each[0].is_channels_first for each in of_maps if len(each) == 1}
+    layers = [_settled(each, layouts) for each in readings.values()]
     last = layers[-1]
     if not last.leading and (fitting := [x for x in vectors if max(shapes[x]) == last.width]):
         layers[-1] = last._replace(class_output=fitting[-1])
@@ -71,6 +74,17 @@ def _only_vector(shapes: Shapes) -> Layer:
         raise ValueError(f"it gives several vectors ({listed}), and one is needed. {CHOOSE}")
     ((name, shape),) = shapes.items()
     return Layer(name, (1, 1), max(shape), is_channels_first=shape[0] > 1)
+
+
+def _refuse_attention(shapes: Shapes) -> None:
+    """For a square image, [heads, T, T] would pass for a map."""
+    pairs = {(shape[0], shape[0]) for shape in shapes.values() if len(shape) == 2}
+    for name, shape in shapes.items():
+        if shape[1:] in pairs:
+            raise ValueError(
+                f"its output {name} is {['N', *shape]}, which looks like the attention among its "
+                f"tokens, and not like features. {CHOOSE}"
+            )
 
 
 def _readings(name: str, shape: tuple[int, ...], size: Size) -> list[Layer]:
@@ -108,14 +122,17 @@ def _is_in_proportion(grid: Size, size: Size) -> bool:
     return abs(grid[1] - grid[0] * size[1] / size[0]) <= tolerance
 
 
-def _settled(name: str, readings: Mapping[str, list[Layer]]) -> Layer:
-    """Return an output's one reading. A map such as 64 x 64 x 64 is laid out as the others are."""
-    if len(own := readings[name]) == 1:
-        return own[0]
-    layouts = {each[0].is_channels_first for each in readings.values() if len(each) == 1}
+def _settled(readings: list[Layer], layouts: set[bool]) -> Layer:
+    """Return an output's one reading. A map such as 64 x 64 x 64 is laid out as the others are.
+
+    Args:
+        layouts: Whether the channels come first, in the maps that have only one reading.
+    """
+    if len(readings) == 1:
+        return readings[0]
     if len(layouts) != 1:
         raise ValueError(
-            f"the shape of its output {name} does not tell which axis has the channels. Export it "
-            "for another size of image, or beside a layer of another shape"
+            f"the shape of its output {readings[0].output} does not tell which axis has the "
+            "channels. Export it for another size of image, or beside a map of another shape"
         )
-    return next(layer for layer in own if layer.is_channels_first in layouts)
+    return next(layer for layer in readings if layer.is_channels_first in layouts)

@@ -21,6 +21,8 @@ from launch.runtime.onnx_backbone.session import Session
 
 _OBLONG = 224, 448
 """Multiples of every usual patch and stride. Unequal sides also tell a map's axes apart."""
+_MOST_DEVIATION = 10
+"""One for pixels in [0, 1] is at most about 1, and one for levels up to 255 is over 50."""
 _BATCH_TOLERANCE = 0.02
 """Of an output's norm. float16 rounds differently in a batch of another size."""
 
@@ -166,6 +168,11 @@ def _statistics(graph: Graph, given: PixelStatistics | None) -> PixelStatistics:
             "training, for RGB in [0, 1]: --config.pixel_statistics=imagenet, or numbers such as "
             "0.5/0.5 or 0.48,0.46,0.41/0.27,0.26,0.28. With 0/1 it gets the pixels in [0, 1]. Or "
             "store them in its metadata, as image_mean and image_std"
+        )
+    if max(statistics.mean) > 1 or max(statistics.deviation) > _MOST_DEVIATION:
+        raise ValueError(
+            f"its pixels' mean {statistics.mean} and deviation {statistics.deviation} must be for "
+            "pixels in [0, 1]. If they are for levels up to 255, divide both by 255"
         )
     if graph.input.channels == 1 and any(len(set(values)) > 1 for values in statistics):
         raise ValueError("it takes grey images, so it needs one mean and one deviation, not three")

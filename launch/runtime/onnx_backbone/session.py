@@ -50,9 +50,12 @@ def _opened(graph: Graph, versions: Any, gpu: int | None) -> onnxruntime.Inferen
             options.add_external_initializers_from_files_in_memory(
                 graph.external_data, data, [len(each) for each in data]
             )
-        return onnxruntime.InferenceSession(graph.path, options, providers)
+        runtime = onnxruntime.InferenceSession(graph.path, options, providers)
     except Exception as error:  # Its errors share no base class.
         raise ValueError(f"ONNX Runtime cannot load it: {_cause(error)}") from None
+    # After a GPU's failure it would load itself again on the CPU, from `data` that is gone by then.
+    runtime.disable_fallback()
+    return runtime
 
 
 def _cause(error: Exception) -> str:
