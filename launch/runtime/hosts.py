@@ -96,6 +96,17 @@ def are_sharing() -> bool:
     return _is_together and several()
 
 
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """A block that only some processes reach, and whose work is therefore not divided."""
+    global _is_together
+    was_together, _is_together = _is_together, False
+    try:
+        yield
+    finally:
+        _is_together = was_together
+
+
 def share_of(rows: Int[np.ndarray, " N"]) -> Int[np.ndarray, " M"]:
     """Return this process's rows: those that equal its number, modulo the number of processes."""
     return rows[rows % jax.process_count() == jax.process_index()] if are_sharing() else rows

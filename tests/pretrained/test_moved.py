@@ -12,7 +12,10 @@ from launch import audit, predictor, train
 from launch.data import sources
 from launch.data.arrays import Columns
 from launch.label_page.store import Mark
+from launch.runtime import hosts
 from launch.runtime.console import UserError
+from launch.workdir.folder import Workdir
+from launch.workdir.migrations import labelling
 from tests.commands import running
 from tests.format_2.write import write_backbone
 from tests.format_3 import write_more
@@ -217,6 +220,17 @@ def test_format_3s_labelling_workdir_predicts_as_it_did(home, tmp_path):
     expected = np.load(write_more.SAVED / "expected.npz")["labelled"]
     np.testing.assert_allclose(model(images), expected, atol=1e-3)
     assert set(model.audit().id) == {*labels_of(MARKS)}
+
+
+def test_the_writer_upgrades_format_3s_labels_without_the_other_processes(tmp_path, monkeypatch):
+    workdir = Workdir(shutil.copytree(write_more.SAVED / "labelled", tmp_path / "labelled"))
+    photos = shutil.copytree(write_more.SAVED / "photos", tmp_path / "photos")
+    (photos / "red 00.png").rename(photos / "renamed.png")
+    monkeypatch.setattr(hosts, "_is_together", True)
+    monkeypatch.setattr(hosts, "several", lambda: True)
+    monkeypatch.setattr(hosts, "_all_gather", lambda _: pytest.fail("it waits for the others"))
+    labelling.upgrade(workdir)
+    assert all(row["digest"] for row in rows_of(workdir.labels_file.read_text()))
 
 
 def test_a_workdir_in_another_project_labels_none_of_its_namesakes(project, tmp_path):

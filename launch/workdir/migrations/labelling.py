@@ -13,7 +13,7 @@ from launch.data.examples import digests_of
 from launch.data.files import Tree
 from launch.data.page_labels import Row
 from launch.data.table_writing import write_table
-from launch.runtime import console
+from launch.runtime import console, hosts
 from launch.runtime.console import UserError
 from launch.runtime.storage import replacing, write_json
 from launch.workdir import record, trees
@@ -39,7 +39,7 @@ def _of_renamed(rows: list[Row], folder: Path, workdir: Workdir) -> dict[str, st
         return {}
     tree = Tree(folder)
     shown_by: dict[str, int] = {}
-    with console.muted():
+    with console.muted(), hosts.alone():  # Only the writer upgrades a workdir.
         for images, pixels in manifest.readable(tree.pictures(tree.images), saved.description.form):
             shown_by |= dict(zip(images.ids, digests_of(pixels).tolist(), strict=True))  # type: ignore[union-attr]
     listed = {row.file for row in rows}
