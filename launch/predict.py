@@ -69,6 +69,8 @@ def main(arguments: Sequence[str]) -> None:
         prediction.score()
         # Hours may have passed, in which someone may have worked on an earlier output.
         output.require_free(workdir(), source.value)
+        if overlays:
+            overlays.require_empty(output.path)
         with output.opened() as file:
             prediction.write(file)
         notice(f"Wrote the predictions for {len(images):,} images to {output.path}.")

@@ -245,6 +245,20 @@ def test_an_output_has_one_writer_and_keeps_work_done_meanwhile(workdir, new, tm
     assert sizes == [] and output.read_bytes() == unbroken(workdir, new, tmp_path)
 
 
+def test_overlays_replace_no_file_that_came_meanwhile(workdir, tmp_path):
+    new, theirs = save(tmp_path / "new", range(2)), tmp_path / "maps" / "000.bmp.png"
+    given, usual = arguments(workdir, new, tmp_path / "p.csv"), Predictor.table
+
+    def table(*given):
+        theirs.parent.mkdir()
+        theirs.write_text("notes")
+        return usual(*given)
+
+    with mock.patch.object(Predictor, "table", table), pytest.raises(UserError, match="empty"):
+        predict.main([*given, f"--maps={theirs.parent}"])
+    assert theirs.read_text() == "notes"
+
+
 def test_a_large_source_adds_no_tokens_to_the_cache(workdir, new, tmp_path, monkeypatch):
     monkeypatch.setenv("BDA_JAX_CACHE", str(tmp_path / "cache"))
     for most, cached in (COUNT - 1, 0), (COUNT, COUNT):
