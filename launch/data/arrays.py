@@ -142,8 +142,9 @@ def decoded_for(images: Images, form: ImageForm) -> Images:
 
 
 def take(images: Images, rows: Sequence[int] | np.ndarray) -> Images:
+    """Return those rows. A `range` of an array is a view, so a mapped file stays on disk."""
     if isinstance(images, np.ndarray):
-        return images[rows]
+        return images[slice(rows.start, rows.stop, rows.step) if isinstance(rows, range) else rows]
     ids, places = ([texts[row] for row in rows] for texts in (images.ids, images.places))
     return replace(
         images,

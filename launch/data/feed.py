@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, UInt8
 
 from bda_jax import Batch, Partners
+from launch.data import limits
 from launch.data.arrays import Split
 from launch.data.batch_rows import Plan, RowChooser, Rows
 from launch.runtime import devices, hosts
@@ -97,5 +98,8 @@ def streamed(train: Split, plan: Plan) -> Feed:
 
 
 def choose(train: Split, plan: Plan) -> Feed:
-    fits = isinstance(train.images, np.ndarray) and train.images.nbytes <= devices.resident_bytes()
-    return (resident if all(hosts.exchange(fits)) else streamed)(train, plan)
+    """Choose by size alone: the feeds round differently, and a resumed run may read otherwise."""
+    size = train.images.nbytes
+    if all(hosts.exchange(size <= devices.resident_bytes() and not limits.is_large(size))):
+        return resident(train._replace(images=train.images[:]), plan)
+    return streamed(train, plan)

@@ -47,6 +47,8 @@ class LazyImages:
         return self.shape[0]
 
     def __getitem__(self, rows: Any) -> np.ndarray:
+        if isinstance(rows, tuple):  # [..., 0] would give the first image.
+            raise IndexError("lazy images are indexed by their rows alone")
         places = np.asarray(self._places[rows])
         shape, places = (*places.shape, *self.shape[1:]), places.ravel()
         part_of = np.searchsorted(self._starts, places, side="right") - 1

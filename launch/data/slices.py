@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from launch.data import arrays, decoding, preparation
-from launch.data.arrays import ImageForm, Images, Pictures
+from launch.data.arrays import ImageForm, Images
 from launch.data.pixels import Pixels
 from launch.data.preparation import Prepared, Survey
 from launch.data.remarks import Remarks
@@ -56,9 +56,8 @@ class _Slice(Survey):
     _shows_progress = False
 
     def __init__(self, whole: Slices, rows: range) -> None:
-        self._whole, self._rows, images = whole, rows, whole.images
-        own = arrays.take(images, rows) if isinstance(images, Pictures) else images[[*rows]]
-        super().__init__(own, whole.where, rows.start)
+        self._whole, self._rows = whole, rows
+        super().__init__(arrays.take(whole.images, rows), whole.where, rows.start)
 
     def has_deep(self) -> bool:
         return super().has_deep() or self._whole.has_deep

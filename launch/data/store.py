@@ -191,6 +191,8 @@ class Store:
                     batches = decode(rows[first : first + self._segment_rows])
                     if is_writer:
                         self._write(keys, batches)
+                        # Once it is open, another job that makes room cannot take it away.
+                        lookup.open_new(self._folder)
                     for _ in batches:  # Its share is still decoded, for the one that writes.
                         pass
             hosts.wait_for_all()
@@ -240,13 +242,17 @@ class _Lookup:
         self._segments: list[_Segment] = []
         self._searched: set[Path] = set()
 
-    def search(self, folder: Path) -> np.ndarray:
-        """Look in the segments that are new, and return whether each key is still missing."""
+    def open_new(self, folder: Path) -> None:
+        """Look in the segments that are new, and keep those open that have a wanted key."""
         for path in sorted(set(folder.glob(f"*{_SUFFIX}")) - self._searched):
             self._searched.add(path)
             if self._wanted:
                 with contextlib.suppress(OSError, ValueError):  # It is gone, or it is damaged.
                     self._take_from(path)
+
+    def search(self, folder: Path) -> np.ndarray:
+        """`open_new`, and return whether each key is still missing."""
+        self.open_new(folder)
         return np.array([key in self._wanted for key in self._keys], bool)
 
     def _take_from(self, path: Path) -> None:

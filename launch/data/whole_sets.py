@@ -10,6 +10,7 @@ import math
 import os
 import pickle
 import time
+import uuid
 import zlib
 from collections.abc import Callable, Container, Iterator, Sequence
 from pathlib import Path
@@ -48,6 +49,11 @@ def _key(content: bytes) -> str:
     return hashlib.blake2b(content, digest_size=16).hexdigest()
 
 
+def _unknown_key() -> str:
+    """For an image that cannot be reached, but may be back in time to be decoded and stored."""
+    return uuid.uuid4().hex
+
+
 def _file_keys(files: Sequence[Path]) -> list[str]:
     """Name each file's present content, without reading it."""
     real_folder, keys, newest = functools.cache(os.path.realpath), [], 0.0
@@ -55,7 +61,7 @@ def _file_keys(files: Sequence[Path]) -> list[str]:
         try:
             status = file.stat()
         except OSError:
-            keys.append("")  # It cannot be decoded either, so nothing is stored under this key.
+            keys.append(_unknown_key())
             continue
         stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
         keys.append(_key(ascii([real_folder(file.parent), file.name, stamp]).encode()))
@@ -74,7 +80,7 @@ def _content_key(pictures: Pictures, row: int) -> str:
         with source:
             return _key(source.read())
     except OSError:
-        return ""
+        return _unknown_key()
 
 
 class SetSurvey(Survey):

@@ -91,7 +91,7 @@ class Pool:
     def _parts(self) -> Iterator[Pixels]:
         """They begin small, so that the first vectors come soon."""
         first, most = 0, max(_USUAL_PART, len(self) // _PARTS_PER_SET)
-        while rows := [*range(len(self))[first:][: min(max(first, _FEWEST_AT_ONCE), most)]]:
+        while rows := range(len(self))[first:][: min(max(first, _FEWEST_AT_ONCE), most)]:
             yield self.pixels(rows, len(self))
             first += len(rows)
 

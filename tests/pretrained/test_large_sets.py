@@ -13,12 +13,15 @@ from PIL import Image
 
 from launch import evaluate, predictor, suggest
 from launch.configs import named
-from launch.data import limits, preparation, sources, splits, store, whole_sets
-from launch.data.arrays import ImageForm
+from launch.data import feed, limits, preparation, sources, splits, store, whole_sets
+from launch.data.arrays import ImageForm, Split
+from launch.data.batch_rows import Plan
 from launch.data.pixels import LazyImages
 from launch.data.remarks import Remarks
 from launch.data.slices import Slices
 from launch.features import encoders
+from launch.inference.pool import Pool
+from launch.runs import run
 from launch.runtime import devices
 from launch.runtime.console import UserError
 from tests.commands import counting, running
@@ -125,6 +128,51 @@ def test_a_killed_decode_or_a_cut_segment_costs_only_that_segment(photos, large,
     with counted() as work:
         np.testing.assert_array_equal(stored(photos)[:], IN_ORDER)
     assert len(work["decoded"]) == 13
+
+
+def test_a_segment_that_another_job_removes_during_the_decoding_is_still_read(
+    photos, large, monkeypatch
+):
+    def evicting(image, size):
+        for path in segments():
+            path.unlink()
+        return image
+
+    monkeypatch.setattr(os, "cpu_count", lambda: 1)
+    monkeypatch.setattr(preparation, "_resized", evicting)
+    np.testing.assert_array_equal(stored(photos)[:], IN_ORDER)
+
+
+def test_files_that_come_back_late_keep_their_own_pixels(photos, large, monkeypatch):
+    usual = whole_sets._file_keys
+
+    def while_away(files):
+        away = photos.rename(photos.with_name("away"))
+        keys = usual(files)
+        away.rename(photos)
+        return keys
+
+    monkeypatch.setattr(whole_sets, "_file_keys", while_away)
+    np.testing.assert_array_equal(stored(photos)[:], IN_ORDER)
+
+
+def test_a_pool_does_not_copy_a_mapped_array(photos, settings, large):
+    np.save(path := photos / "a.npy", IMAGES)
+    pool = Pool(sources.read_unlabelled(str(path)), run.choose("pretrained_tick", settings))
+    (part,) = pool._parts()
+    np.load(path, mmap_mode="r+")[:] = IMAGES[::-1]
+    np.testing.assert_array_equal(part[:], IMAGES[::-1])
+
+
+def test_a_few_images_of_a_large_source_stay_on_the_devices():
+    """A resumed run reads them into memory, and must take the same steps."""
+    fed = feed.choose(Split(LazyImages([IMAGES], IMAGES.shape[1:]), LABELS), Plan(6, 0))
+    np.testing.assert_array_equal(fed.shared.images, IMAGES)
+
+
+def test_lazy_images_refuse_an_index_of_another_axis():
+    with pytest.raises(IndexError, match="rows alone"):
+        LazyImages([IMAGES], IMAGES.shape[1:])[..., 0]
 
 
 def test_of_two_jobs_at_once_only_one_decodes(photos, large):
