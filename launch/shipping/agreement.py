@@ -5,10 +5,13 @@ from collections.abc import Mapping
 import numpy as np
 import onnx
 import onnxruntime
-from jaxtyping import UInt8
+from jaxtyping import Int, UInt8
 
 from bda_jax.heads import RegressionFit
+from launch.data import sources
+from launch.data.arrays import Columns
 from launch.data.examples import Pixels
+from launch.data.slices import Slices
 from launch.inference.trained import Trained
 from launch.runtime.console import notice
 from launch.shipping.graph import INPUT
@@ -27,8 +30,21 @@ def patterns(image_shape: tuple[int, ...]) -> UInt8[np.ndarray, "3 H W C"]:
     return (255 * np.stack([noise, waves, noise * waves])).astype(np.uint8)
 
 
+def _some_rows(count: int) -> Int[np.ndarray, " N"]:
+    return np.random.RandomState(0).permutation(count)[:_MOST_IMAGES]
+
+
 def _some(images: Pixels) -> Pixels:
-    return images[np.random.RandomState(0).permutation(len(images))[:_MOST_IMAGES]]
+    return images[_some_rows(len(images))]
+
+
+def _some_of(source: str, trained: Trained) -> Pixels:
+    """Return a few of a source's images, without decoding the rest."""
+    columns = Columns(trained.record.choice.config.file_column)
+    images = sources.read_unlabelled(source, columns=columns)
+    slices = Slices(images, trained.record.data.form, source)
+    rows = _some_rows(len(slices.images))
+    return np.concatenate([slices.prepare(range(row, row + 1)) for row in rows])
 
 
 def _unseen(trained: Trained) -> Pixels:
@@ -91,7 +107,7 @@ def check(contents: bytes, trained: Trained, source: str | None) -> None:
     onnx.checker.check_model(contents)
     is_rounded = trained.record.task.dtype != np.float32
     if source:
-        images, kind = _some(trained.read(source)[1]), f"images of {source}"
+        images, kind = _some_of(source, trained), f"images of {source}"
     elif is_rounded:
         images, kind = _unseen(trained), "images from the run's data"
     else:
