@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-_PIXELS_AT_ONCE = 2048
-"""Few enough that their shifted copies stay in the cache."""
+_PIXELS_AT_ONCE = 10_240
+"""Enough to share among threads, and few enough that their shifted copies stay in the cache."""
 
 
 def plain_convolution(
@@ -18,8 +18,10 @@ def plain_convolution(
 
 
 def in_parts(maps: Float[Array, "B H W C"], most: int) -> Float[Array, "parts images H W C"]:
-    """Split a batch into the fewest equal parts of at most `most` images. Zeros fill the last."""
-    parts = -(-len(maps) // most)
+    """Split a batch into few equal parts of at most `most` images. Zeros fill the last."""
+    fewest = -(-len(maps) // most)
+    # Padding copies the whole batch, which costs more than a few more parts do.
+    parts = min(range(fewest, 2 * fewest), key=lambda count: -len(maps) % count)
     padded = jnp.pad(maps, ((0, -len(maps) % parts), (0, 0), (0, 0), (0, 0)))
     return padded.reshape(parts, -1, *maps.shape[1:])
 

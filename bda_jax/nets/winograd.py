@@ -13,7 +13,7 @@ TILE = 4
 _SPAN = TILE + 2
 # With infinity, these six points round less than the usual 0, 1, -1, 2, -2.
 _POINTS = (0, 1, -1, 0.5, -2)
-_TILES_AT_ONCE = 128
+_TILES_AT_ONCE = 512
 """Enough for efficient products, and few enough that their transforms stay in the cache."""
 
 
