@@ -13,7 +13,7 @@ from benchmarks.environment import peer_python, write_data
 from benchmarks.tables import Rows, Run, Table
 from benchmarks.turns import ROOT, Side, take_turns
 
-ROUNDS = 5
+ROUNDS = 9
 
 
 def _our_step(**settings: Any) -> Side:
