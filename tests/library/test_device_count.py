@@ -141,7 +141,7 @@ def test_the_fast_network_under_muon(float64):
 def test_a_convolution_that_works_in_parts(float64, form):
     def make(axis):
         def apply(filters, state, keys, images, mask, train):
-            maps = form(images.repeat(8, axis=1).repeat(8, axis=2), filters)
+            maps = form(images.repeat(16, axis=1).repeat(16, axis=2), filters)
             return jnp.tanh(maps).mean(axis=(1, 2))[None], state
 
         filters = jnp.linspace(-1, 1, 27).reshape(3, 3, 1, 3)

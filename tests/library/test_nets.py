@@ -54,7 +54,7 @@ def test_a_rewritten_convolution_equals_the_plain_one(float64, form, side, size,
 
 
 @pytest.mark.parametrize("form", [convolution.winograd_convolution, convolution.narrow_convolution])
-@pytest.mark.parametrize("shape", [(2, 4, 4), (2, 9, 6), (7, 30, 27)])  # The last is in parts.
+@pytest.mark.parametrize("shape", [(2, 4, 4), (2, 9, 6), (11, 45, 42)])  # The last is in parts.
 def test_a_3x3_convolution_equals_the_plain_one(float64, form, shape):
     assert_same_function(
         form,

@@ -249,10 +249,12 @@ def test_an_accelerators_batch_suits_its_memory(monkeypatch, eight_devices):
 def test_two_processes_each_decode_and_encode_half_and_fit_as_one(photos, settings, tmp_path):
     flags = running.flags("pretrained_tick", photos, tmp_path / "run", **settings)
     processes = running.start_together(flags, flags, devices=2, module="tests.commands.counting")
+    # With as many devices, one process rounds its sums as the two do.
+    grid = running.flags(counting.GRID_NAME, photos, tmp_path / "grid", **counting.GRID)
+    processes.append(running.start("train", grid, devices=4))
     try:
         running.train("pretrained_tick", photos, tmp_path / "tick", **settings)
-        running.train(counting.GRID_NAME, photos, tmp_path / "grid", **counting.GRID)
-        messages = [running.finish(process)[1] for process in processes]
+        *messages, _ = [running.finish(process)[1] for process in processes]
     finally:
         for process in processes:
             process.kill()
