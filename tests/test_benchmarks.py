@@ -1,8 +1,11 @@
 import re
+from pathlib import Path
 
 import pytest
 
 from benchmarks import results, tables
+
+DOCS = Path(__file__).parents[1] / "docs"
 
 
 def squares(measured, fails_at=None):
@@ -39,3 +42,11 @@ def test_the_command_writes_a_table_with_its_stamp_and_seeds(tmp_path, monkeypat
     text = (tmp_path / "squares.md").read_text("utf-8")
     assert "| a    | 1.7 ± 1.2 |" in text
     assert re.search(r"\*bda_jax \d+\.\d+\.\d+, JAX .+, seeds 0 to 2\.\*\n$", text)
+
+
+@pytest.mark.parametrize("page", ["gps", "labelling", "pretrained", "uncertainty"])
+def test_a_pages_command_writes_every_table_that_it_includes(page):
+    text = (DOCS / "results" / f"{page}.md").read_text("utf-8")
+    included = re.findall(r"^\[Table: .*/(\w+)\.md\)$", text, re.MULTILINE)
+    assert included
+    assert set(included) <= set(results.tables_of(page))
