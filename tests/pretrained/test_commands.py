@@ -77,7 +77,7 @@ def test_other_weights_are_refused(workdir, photos, backbone, settings, tmp_path
 def test_a_missing_backbone_says_how_to_give_a_folder(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     for name in "nobody/nothing", "./nowhere", str(tmp_path):
-        with pytest.raises(UserError, match=r"or a folder that holds a model's config\.json"):
+        with pytest.raises(UserError, match=r"a folder that holds a model.s config\.json.*\.onnx"):
             backbones.load(name)
 
 
