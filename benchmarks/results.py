@@ -19,7 +19,7 @@ PAGES = {
     "gps": ["gps"],
     "labelling": ["labelling", "stopping"],
     "performance": ["performance"],
-    "pretrained": ["few_labels", "regression", "defects"],
+    "pretrained": ["few_labels", "onnx_backbones", "regression", "defects"],
     "uncertainty": ["uncertainty"],
 }
 """The modules whose `TABLES` a page includes."""
