@@ -13,6 +13,7 @@ from jax.sharding import Mesh, PartitionSpec
 from launch.runtime import devices
 
 Item = TypeVar("Item")
+_Dispatch = tuple[np.ndarray, Callable[[], Any]]
 
 
 def ahead(items: Iterable[Item]) -> Iterator[Item]:
@@ -44,24 +45,51 @@ class Batched:
         specs: Any = {"in_specs": (whole, split), "out_specs": split, "check_vma": False}
         return jax.jit(jax.shard_map(self.function, mesh=mesh, **specs))
 
-    def dispatch(self, shared: Any, batch: Any) -> Any:
-        """Start one batch, whose rows divide among the devices, and do not wait for its outputs."""
-        return self._compiled(devices.local_mesh())(devices.replicate(shared), batch)
-
-    def __call__(self, shared: Any, inputs: Any, size: int) -> Iterator[tuple[np.ndarray, Any]]:
-        """Each batch's rows and outputs. An array of rows indexes each leaf of `inputs`."""
+    def _dispatches(self, shared: Any, inputs: Any, size: int) -> Iterator[_Dispatch]:
+        """Each batch's rows, and what starts it. Its last row pads it to divide among devices."""
         compiled, shared = self._compiled(devices.local_mesh()), devices.replicate(shared)
         count, size = len(jax.tree.leaves(inputs)[0]), size + -size % jax.local_device_count()
 
-        def of_batch(first: int) -> tuple[np.ndarray, Any]:
-            rows = np.arange(first, min(first + size, count))
+        def start(rows: np.ndarray) -> Any:
             padded = np.pad(rows, (0, size - len(rows)), "edge")
-            outputs = compiled(shared, jax.tree.map(operator.itemgetter(padded), inputs))
-            return rows, jax.tree.map(lambda x: x[: len(rows)], jax.device_get(outputs))
+            return compiled(shared, jax.tree.map(operator.itemgetter(padded), inputs))
 
+        for first in range(0, count, size):
+            rows = np.arange(first, min(first + size, count))
+            yield rows, functools.partial(start, rows)
+
+    def __call__(self, shared: Any, inputs: Any, size: int) -> Iterator[tuple[np.ndarray, Any]]:
+        """Each batch's rows and outputs. An array of rows indexes each leaf of `inputs`."""
+
+        def finished(dispatch: _Dispatch) -> tuple[np.ndarray, Any]:
+            rows, start = dispatch
+            return rows, _unpadded(start(), rows)
+
+        dispatches = self._dispatches(shared, inputs, size)
         with ThreadPoolExecutor(self.threads) as pool:
-            yield from (pool.map if self.threads > 1 else map)(of_batch, range(0, count, size))
+            yield from (pool.map if self.threads > 1 else map)(finished, dispatches)
 
     def joined(self, shared: Any, inputs: Any, size: int) -> Any:
-        parts = (outputs for _, outputs in self(shared, inputs, size))
-        return jax.tree.map(lambda *each: np.concatenate(each), *parts)
+        return _concatenated(outputs for _, outputs in self(shared, inputs, size))
+
+    def started(
+        self, shared: Any, inputs: Any, size: int, keep: Callable[[Any], Any] = lambda x: x
+    ) -> Callable[[], Any]:
+        """Give the devices all of `joined`'s work, and return what waits for `keep` of its outputs.
+
+        That function gives them no more work, so another thread may call it during later steps.
+        """
+        parts: list[tuple[Any, np.ndarray]] = []
+        for rows, start in self._dispatches(shared, inputs, size):
+            parts.append((keep(start()), rows))
+            if len(parts) >= (most := devices.dispatches_in_flight()):
+                jax.block_until_ready(parts[-most])
+        return lambda: _concatenated(_unpadded(*part) for part in parts)
+
+
+def _unpadded(outputs: Any, rows: np.ndarray) -> Any:
+    return jax.tree.map(lambda x: x[: len(rows)], jax.device_get(outputs))
+
+
+def _concatenated(parts: Iterable[Any]) -> Any:
+    return jax.tree.map(lambda *each: np.concatenate(each), *parts)

@@ -2,7 +2,6 @@
 
 import enum
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -25,6 +24,8 @@ from launch.runtime.console import UserError
 
 _MOST_PREDICTED = 1024
 """A batch that is sized for a node's training would be too large for one device's predictions."""
+_MOST_INIT_VALUES = 1 << 26
+"""A thousand large images, as floats, would take more memory than the rest of a run."""
 
 
 class Outputs(NamedTuple):
@@ -67,24 +68,6 @@ def _last_or_not_finite(values: Float[Array, " T"]) -> Float[Array, ""]:
     return values[jnp.where(finite.all(), -1, finite.argmin())]
 
 
-def _started(
-    batched: Batched, shared: Any, inputs: Any, size: int, keep: Callable[[Any], Any] = lambda x: x
-) -> Callable[[], Any]:
-    """Give the devices all of `batched.joined`'s work, and return what waits for its outputs.
-
-    That function gives them no more work, so another thread may call it while steps are dispatched.
-    """
-    count, size = len(jax.tree.leaves(inputs)[0]), size + -size % jax.local_device_count()
-    parts: list[Any] = []
-    for first in range(0, count, size):
-        rows = np.minimum(np.arange(first, first + size), count - 1)
-        batch = jax.tree.map(operator.itemgetter(rows), inputs)
-        parts.append(keep(batched.dispatch(shared, batch)))
-        if len(parts) >= (most := devices.dispatches_in_flight()):
-            jax.block_until_ready(parts[-most])
-    return lambda: jax.tree.map(lambda *each: np.concatenate(each)[:count], *jax.device_get(parts))
-
-
 class CompiledSteps:
     """`(state, shared, own) -> state, metrics`, for a feed's `shared` and `own` inputs.
 
@@ -99,10 +82,6 @@ class CompiledSteps:
 
     def lower(self, state: TrainState, shared: Any, own: Any) -> Any:
         return self._pmapped.lower(state, shared, own, self._seed)
-
-
-_MOST_INIT_VALUES = 1 << 26
-"""A thousand large images, as floats, would take more memory than the rest of a run."""
 
 
 class Compiled:
@@ -207,8 +186,7 @@ class Compiled:
         self, state: TrainState, images: Pixels
     ) -> Callable[[], Float[np.ndarray, "N K"]]:
         """Start `log_probs`, and return what waits for them. The state may then be donated."""
-        outputs = _started(
-            self.outputs,
+        outputs = self.outputs.started(
             self.seeded(state),
             PixelInputs(images),
             self.prediction_size,
@@ -267,4 +245,6 @@ class Compiled:
             log_probs = self.algorithm.predict(key, state, feed.as_pixels(samples.images))
             return samples, log_probs.argmax(axis=1)
 
-        return self._of_each(classified, _Stream.SAMPLE, self.algorithm.needs_partners, _started)
+        return self._of_each(
+            classified, _Stream.SAMPLE, self.algorithm.needs_partners, Batched.started
+        )

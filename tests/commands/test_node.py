@@ -1,6 +1,7 @@
 """What a node of accelerators needs of a run, tried on simulated devices."""
 
 import dataclasses
+import functools
 import json
 import re
 import shutil
@@ -101,9 +102,12 @@ def test_steps_go_on_while_an_earlier_one_is_scored_drawn_and_saved(
             assert not [*tmp_path.glob("samples/*"), *tmp_path.glob("checkpoints/*")]
             released.set()
 
-    def dispatch(*arguments, usual=Batched.dispatch):
+    def noted(start):
         threads.add(threading.current_thread())
-        return usual(*arguments)
+        return start()
+
+    def dispatches(*arguments, usual=Batched._dispatches):
+        return ((rows, functools.partial(noted, start)) for rows, start in usual(*arguments))
 
     def write(folder, step, arrays, usual=checkpoints._write):
         assert running.logged(tmp_path)[-1]["step"] == step
@@ -111,7 +115,7 @@ def test_steps_go_on_while_an_earlier_one_is_scored_drawn_and_saved(
 
     released, threads = threading.Event(), set()
     monkeypatch.setattr(monitor, "classification_scores", score_later)
-    monkeypatch.setattr(Batched, "dispatch", dispatch)
+    monkeypatch.setattr(Batched, "_dispatches", dispatches)
     monkeypatch.setattr(checkpoints, "_write", write)
     with running.before_each_dispatch(release):
         running.train(running.TINY, stripes, tmp_path, checkpoint_every=3)
