@@ -8,7 +8,6 @@ share one store, so only the first decodes. The backbone is the tests' tiny one.
 """
 
 import argparse
-import json
 import os
 import re
 import subprocess
@@ -19,10 +18,9 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
-from safetensors.numpy import save_file
 
+from benchmarks.streaming import write_backbone
 from launch.experiments.comparison import markdown
-from tests.pretrained import cases
 
 SIDE, CLASSES = 256, 3
 SETTINGS = {
@@ -40,9 +38,7 @@ SETTINGS = {
 
 def write_files(folder: Path, count: int) -> None:
     """Write the backbone, and smooth noise in which each class has more of one colour."""
-    (folder / "backbone").mkdir()
-    (folder / "backbone" / "config.json").write_text(json.dumps(cases.RANDOM["dinov2"]))
-    save_file(cases.random_arrays("dinov2"), folder / "backbone" / "model.safetensors")
+    write_backbone(folder / "backbone")
     random = np.random.default_rng(0)
     for row in range(count):
         coarse = random.integers(200, size=(32, 32, 3), dtype=np.uint8)
