@@ -16,8 +16,6 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from launch.data import sources
-from launch.data.arrays import Columns
 from launch.inference import uncertainty
 from launch.inference.trained import Request
 from launch.report.overlay_folder import OverlayFolder
@@ -62,8 +60,7 @@ def main(arguments: Sequence[str]) -> None:
     trained.check(request)
     if overlays:
         trained.require_maps()
-    named = Columns(trained.record.choice.config.file_column)
-    images = sources.read_unlabelled(source.value, columns=named)
+    images = trained.list_source(source.value)
     with saved_batches.beside(output.path) as saved:
         prediction = Prediction(trained, request, images, source.value, saved, overlays)
         prediction.score()

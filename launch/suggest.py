@@ -62,8 +62,7 @@ def _without_model(source: str, chosen: Choice, count: int, uses_labels: bool) -
 
 
 def _by_model(source: str, trained: Trained, count: int) -> list[str]:
-    columns = Columns(trained.record.choice.config.file_column)
-    images = sources.read_unlabelled(source, columns=columns)
+    images = trained.list_source(source)
     pixels = whole_sets.prepared(images, trained.record.data.form, source)
     ids = arrays.ids_of(images)
     return [ids[row] for row in trained.suggest(pixels, count)]

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt8
 
-from launch.data import further, grouping, in_memory, manifest, preparation
-from launch.data.arrays import Columns
+from launch.data import further, grouping, in_memory, manifest, preparation, sources
+from launch.data.arrays import Columns, Images
 from launch.data.examples import Dataset, Examples, Pixels
 from launch.data.pixels import LazyImages
 from launch.data.slices import Slices
@@ -228,6 +228,11 @@ class Trained(abc.ABC):
         """Prepare an array, or a list of arrays, paths and PIL images, as the run did its own."""
         form = self.record.data.form
         return preparation.prepared_like(in_memory.gathered(images), form, "The images")
+
+    def list_source(self, source: str) -> Images:
+        """Return the images of whatever `launch.predict --data` takes, without decoding them."""
+        columns = Columns(self.record.choice.config.file_column)
+        return sources.read_unlabelled(source, columns=columns)
 
     def read(self, source: str | Path) -> tuple[list[str], UInt8[np.ndarray, "N H W C"]]:
         """Return the ids and the prepared images of whatever `launch.predict --data` takes."""

@@ -8,8 +8,6 @@ import onnxruntime
 from jaxtyping import Int, UInt8
 
 from bda_jax.heads import RegressionFit
-from launch.data import sources
-from launch.data.arrays import Columns
 from launch.data.examples import Pixels
 from launch.data.slices import Slices
 from launch.inference.trained import Trained
@@ -40,9 +38,7 @@ def _some(images: Pixels) -> Pixels:
 
 def _some_of(source: str, trained: Trained) -> Pixels:
     """Return a few of a source's images, without decoding the rest."""
-    columns = Columns(trained.record.choice.config.file_column)
-    images = sources.read_unlabelled(source, columns=columns)
-    slices = Slices(images, trained.record.data.form, source)
+    slices = Slices(trained.list_source(source), trained.record.data.form, source)
     rows = _some_rows(len(slices.images))
     return np.concatenate([slices.prepare(range(row, row + 1)) for row in rows])
 
