@@ -1,34 +1,20 @@
 """The `*_tick_grid` configs on whole data sets, beside the published TICK."""
 
-import json
-import os
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
+from benchmarks.commands import trained
 from benchmarks.tables import Rows, Run, Table
-from benchmarks.turns import ROOT
-from launch.experiments.comparison import WITH_COPIES
 from launch.experiments.conv_gps import _PUBLISHED
 
 TITLES = {"mnist": "MNIST", "cifar10": "CIFAR-10"}
 
 
-def trained(data: Path, name: str, depth: int, seed: int) -> dict[str, Any]:
-    """Run `launch.train`, and return its scores on every test image and its peak memory."""
+def measure(data: Path, name: str, depth: int, seed: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as workdir:
-        command = [sys.executable, "-m", "launch.train", f"--config={name}_tick_grid"]
-        command += f"--config.data={data / name}.npz", f"--config.depth={depth}"
-        command += f"--config.seed={seed}", f"--workdir={workdir}"
-        process = subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            raise SystemExit(f"{' '.join(command)} failed.")
-        result = json.loads(Path(workdir, "result.json").read_text())
-    scores = {key: result.get(with_copies, result[key]) for key, with_copies in WITH_COPIES.items()}
-    return scores | {"peak_bytes": 1024 * usage.ru_maxrss}  # Linux counts in KiB.
+        settings = {"data": data / f"{name}.npz", "depth": depth, "seed": seed}
+        return trained(f"{name}_tick_grid", Path(workdir), **settings)
 
 
 def _rows(runs: list[Run]) -> Rows:
@@ -45,4 +31,4 @@ def _rows(runs: list[Run]) -> Rows:
 
 _MODELS = ("mnist", 1), ("mnist", 2), ("cifar10", 1)
 _JOBS = [{"name": name, "depth": depth, "seed": 0} for name, depth in _MODELS]
-TABLES = {"grid": Table(_JOBS, trained, _rows)}
+TABLES = {"grid": Table(_JOBS, measure, _rows)}

@@ -15,10 +15,10 @@ from benchmarks.turns import ROOT
 from launch.runtime import console, devices
 
 PAGES = {
-    "augmentation": ["generators", "scaling"],
+    "augmentation": ["generators", "cifar100", "scaling"],
     "gps": ["gps"],
     "labelling": ["labelling", "stopping"],
-    "performance": ["performance"],
+    "performance": ["performance", "large_sets"],
     "pretrained": ["few_labels", "onnx_backbones", "regression", "defects"],
     "uncertainty": ["uncertainty"],
 }

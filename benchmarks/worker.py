@@ -2,11 +2,12 @@
 
 import json
 import os
-import resource
 import sys
 import time
 from collections.abc import Callable
 from typing import NamedTuple
+
+from benchmarks.memory import status_bytes
 
 
 class Work(NamedTuple):
@@ -27,6 +28,5 @@ def serve(*cases: Callable[..., Work]) -> None:
         start = time.perf_counter()
         work.run()
         seconds = (time.perf_counter() - start) / work.count
-        unit = 1 if sys.platform == "darwin" else 1024
-        peak = work.peak_bytes() or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+        peak = work.peak_bytes() or status_bytes("VmHWM")
         print(json.dumps([seconds, peak]), file=answers)
