@@ -134,8 +134,8 @@ def _estimate_rows(runs: list[Run]) -> Rows:
         rows.append(
             [
                 name,
-                _total(own, "covers"),
-                _total(own, "alone_covers"),
+                f"{_total(own, 'covers')} of {len(own)}",
+                f"{_total(own, 'alone_covers')} of {len(own)}",
                 f"{scipy.stats.gmean([run['width'] for run in own]):.2f}",
                 f"{mean(own, 'said'):.0f}, {mean(own, 'wrong'):.0f}",
                 f"{100 * mean(own, 'said_new'):.1f}, {100 * mean(own, 'new'):.1f}",

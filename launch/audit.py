@@ -22,9 +22,14 @@ from launch.workdir.outputs import Output
 def main(arguments: Sequence[str]) -> None:
     values = flags.FlagValues()
     workdir, output = folder.define_flags(values), Output(values, "A .csv file.", ".csv")
-    moved = flags.DEFINE_string("data", None, "The run's own data, if they have moved.", values)
+    moved = flags.DEFINE_string(
+        "data", None, "The new place of the run's training images, if they have moved.", values
+    )
     folds = flags.DEFINE_integer(
-        "folds", DEFAULT_FOLDS, "For a run of gradient steps.", flag_values=values
+        "folds",
+        DEFAULT_FOLDS,
+        "How many times a model of gradient steps is trained again, each without one fold.",
+        flag_values=values,
     )
     command.parse(values, arguments, __doc__)
     output.require_free(workdir(), moved.value)

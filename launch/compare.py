@@ -58,9 +58,23 @@ def _at_equal_time(entries: Sequence[Entry], results: Results) -> list[Entry]:
 
 def main(arguments: Sequence[str]) -> None:
     values = flags.FlagValues()
-    listed = flags.DEFINE_string("configs", None, "Names or .py files.", values, required=True)
-    seeds = flags.DEFINE_integer("seeds", 3, "Runs of each config.", 1, flag_values=values)
-    where = flags.DEFINE_string("workdir", None, "The runs' folder.", values, required=True)
+    listed = flags.DEFINE_string(
+        "configs",
+        None,
+        "The configs to compare, as names or .py files between commas.",
+        values,
+        required=True,
+    )
+    seeds = flags.DEFINE_integer(
+        "seeds", 3, "How many runs of each config to train.", 1, flag_values=values
+    )
+    where = flags.DEFINE_string(
+        "workdir",
+        None,
+        "The folder that holds all the runs, and their table.",
+        values,
+        required=True,
+    )
     equal_time = flags.DEFINE_bool(
         "equal_time", False, "Also give every config the slowest one's training time.", values
     )

@@ -17,8 +17,12 @@ from launch.workdir import folder
 def main(arguments: Sequence[str]) -> None:
     values = flags.FlagValues()
     workdir = folder.define_flags(values)
-    other = flags.DEFINE_string("data", None, "Labelled data; by default the run's own.", values)
-    split = flags.DEFINE_enum("split", "test", ["test", "val", "train"], "What to score.", values)
+    other = flags.DEFINE_string(
+        "data", None, "The labelled images to score. By default they are the run's own.", values
+    )
+    split = flags.DEFINE_enum(
+        "split", "test", ["test", "val", "train"], "The split to score.", values
+    )
     command.parse(values, arguments, __doc__)
 
     trained = kinds.load(workdir())

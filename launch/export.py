@@ -74,10 +74,14 @@ def main(arguments: Sequence[str]) -> None:
     workdir = folder.define_flags(values)
     output = Output(values, "A .onnx file, or another name for a jax.export file.")
     platforms = flags.DEFINE_list(
-        "platforms", None, "For jax.export: cpu, cuda, rocm, tpu. By default, this one.", values
+        "platforms",
+        None,
+        "Where a jax.export file may run: any of cpu, cuda, rocm and tpu. By default, this "
+        "machine's platform.",
+        values,
     )
     data = flags.DEFINE_string(
-        "data", None, "For ONNX: images on which to compare the file with the model.", values
+        "data", None, "The images on which an ONNX file is compared with the model.", values
     )
     command.parse(values, arguments, __doc__)
     if unknown := set(platforms.value or ()) - {"cpu", "cuda", "rocm", "tpu"}:

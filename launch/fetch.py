@@ -15,7 +15,9 @@ from launch.runtime import command
 
 def main(arguments: Sequence[str]) -> None:
     values = flags.FlagValues()
-    source = flags.DEFINE_string("data", None, "A TFDS name.", values, required=True)
+    source = flags.DEFINE_string(
+        "data", None, "The name of a set in TensorFlow Datasets.", values, required=True
+    )
     command.parse(values, arguments, __doc__)
     splits = sources.read(source.value).splits
     sizes = ", ".join(f"{len(split.images):,} {name}" for name, split in splits.items())

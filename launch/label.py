@@ -52,13 +52,24 @@ def main(arguments: Sequence[str]) -> None:
     values = flags.FlagValues()
     workdir = folder.define_flags(values)
     source = flags.DEFINE_string(
-        "data", None, "A folder or table of images.", values, required=True
+        "data", None, "The images to label, as a folder or a table.", values, required=True
     )
-    classes = flags.DEFINE_list("classes", [], "Classes to start with.", values)
-    existing = flags.DEFINE_bool("existing_labels", True, "Start from the source's own.", values)
-    port = flags.DEFINE_integer("port", 8765, "0 takes any that is free.", 0, 65535, values)
+    classes = flags.DEFINE_list("classes", [], "The classes to start with, between commas.", values)
+    existing = flags.DEFINE_bool(
+        "existing_labels",
+        True,
+        "Start from the labels that the source already has, in its class folders or a table.",
+        values,
+    )
+    port = flags.DEFINE_integer(
+        "port", 8765, "The page's port. 0 takes any that is free.", 0, 65535, values
+    )
     max_error = flags.DEFINE_float(
-        "max_error", 0.05, "Among accepted guesses, and the page's first aim.", flag_values=values
+        "max_error",
+        0.05,
+        "The error allowed among the guesses that the download marks as accepted. The page's aim "
+        "also starts at this fraction of the images.",
+        flag_values=values,
     )
     choice.define_flags(choice.choose("pretrained_tick").config, values)
     command.parse(values, arguments, __doc__)

@@ -1,4 +1,4 @@
-"""Label images with a run's model.
+"""Predict new images with a run's model.
 
     python -m launch.predict --workdir=DIR --data=SOURCE --output=FILE.csv [--uncertainty]
 
@@ -31,20 +31,29 @@ from launch.workdir.outputs import Output
 def main(arguments: Sequence[str]) -> None:
     values = flags.FlagValues()
     workdir, output = folder.define_flags(values), Output(values, "A .csv file.", ".csv")
-    source = flags.DEFINE_string("data", None, "The images to label.", values, required=True)
+    source = flags.DEFINE_string("data", None, "The images to predict.", values, required=True)
     in_full = flags.DEFINE_bool(
         "uncertainty", False, "Add the columns epistemic, novelty, is_novel and label_set.", values
     )
     coverage = flags.DEFINE_float(
-        "coverage", uncertainty.DEFAULT_COVERAGE, "Of label sets or intervals.", flag_values=values
+        "coverage",
+        uncertainty.DEFAULT_COVERAGE,
+        "The fraction of images whose label set or interval should contain the truth.",
+        flag_values=values,
     )
     max_error = flags.DEFINE_float(
         "max_error",
         None,
-        "Add a decision, with this error among accepted images.",
+        "Add the column decision, which accepts only so many predictions that at most this "
+        "fraction of them is wrong.",
         flag_values=values,
     )
-    maps = flags.DEFINE_string("maps", None, "A new or empty folder for overlays.", values)
+    maps = flags.DEFINE_string(
+        "maps",
+        None,
+        "A new or empty folder, which gets each image with the model's map drawn over it.",
+        values,
+    )
     command.parse(values, arguments, __doc__)
     uncertainty.require_fraction("coverage", coverage.value)
     if max_error.value is not None:

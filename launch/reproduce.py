@@ -72,8 +72,15 @@ def main(arguments: Sequence[str]) -> None:
     result = one_of("result", None, STUDIES, "The table or figure.")
     size = one_of("size", "cpu", _SIZES, "The paper's size is meant for an accelerator.")
     dataset = one_of("dataset", "mnist", _DATASETS, "The data set.")
-    seeds = flags.DEFINE_integer("seeds", 1, "Runs of each model.", 1, flag_values=values)
-    where = flags.DEFINE_string("workdir", None, "By default runs/DATASET-SIZE.", values)
+    seeds = flags.DEFINE_integer(
+        "seeds", 1, "How many runs of each model to train.", 1, flag_values=values
+    )
+    where = flags.DEFINE_string(
+        "workdir",
+        None,
+        "The folder that holds all the runs. By default it is runs/DATASET-SIZE.",
+        values,
+    )
     jobs = sweep.define_jobs(values)
     listing = "\n".join(f"  {name:10} {study.title}" for name, study in STUDIES.items())
     shared = sweep.parse(values, arguments, f"{__doc__}\nResults:\n{listing}")

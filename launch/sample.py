@@ -1,4 +1,4 @@
-"""Draw synthetic images from a run's generator, as many of each class.
+"""Draw synthetic images from a run's generator, with the classes taking turns.
 
     python -m launch.sample --workdir=DIR --count=N --output=FILE.npz
 
@@ -27,9 +27,18 @@ def main(arguments: Sequence[str]) -> None:
     values = flags.FlagValues()
     workdir = folder.define_flags(values)
     output = Output(values, "An .npz or a .png file.", ".npz", ".png")
-    count = flags.DEFINE_integer("count", 100, "How many images.", 1, flag_values=values)
-    seed = flags.DEFINE_integer("seed", 0, "Seeds the noise.", 0, 2**31 - 1, flag_values=values)
-    backbone = flags.DEFINE_string("backbone", None, "Such as facebook/dinov2-small.", values)
+    count = flags.DEFINE_integer(
+        "count", 100, "How many images to draw, in all classes together.", 1, flag_values=values
+    )
+    seed = flags.DEFINE_integer(
+        "seed", 0, "The seed of the generator's noise.", 0, 2**31 - 1, flag_values=values
+    )
+    backbone = flags.DEFINE_string(
+        "backbone",
+        None,
+        "A pretrained network by which to score the samples, such as facebook/dinov2-small.",
+        values,
+    )
     command.parse(values, arguments, __doc__)
     output.require_free(workdir())
     if output.path.suffix.lower() == ".png":

@@ -3,9 +3,11 @@
     python -m launch.suggest --data=SOURCE --count=N --output=FILE.csv [--config.FIELD=VALUE ...]
     python -m launch.suggest --data=SOURCE --count=N --output=FILE.csv --workdir=DIR
 
-The file has one column, id, with the most useful image first. The images cover the source, and the
-more labels there are, the more they are the uncertain ones. The first form uses pretrained_tick's
-backbone and any labels that the source has, and the second a run's model.
+SOURCE holds the images to choose from. The first form needs no trained model: it uses
+pretrained_tick's backbone, and any labels that SOURCE has. The second uses a run's model.
+
+The file has one column, id, with the most useful image first. With few labels, the choice covers
+the whole source. With more, it favours the images that the model is unsure of.
 """
 
 from collections.abc import Sequence
@@ -73,7 +75,12 @@ def main(arguments: Sequence[str]) -> None:
     workdir, output = folder.define_flags(values, False), Output(values, "A .csv file.", ".csv")
     source = flags.DEFINE_string("data", None, "The images to choose from.", values, required=True)
     count = flags.DEFINE_integer("count", 20, "How many to choose.", flag_values=values)
-    existing = flags.DEFINE_bool("existing_labels", True, "Start from the source's own.", values)
+    existing = flags.DEFINE_bool(
+        "existing_labels",
+        True,
+        "Start from the labels that the source already has, in its class folders or a table.",
+        values,
+    )
     choice.define_flags(choice.choose("pretrained_tick").config, values)
     command.parse(values, arguments, __doc__)
     suggestions.require_count(count.value)
@@ -89,7 +96,7 @@ def main(arguments: Sequence[str]) -> None:
         ids = _by_model(source.value, kinds.load(workdir()), count.value)
     with output.opened() as file:
         write_table(file, {"id": ids})
-    notice(f"Wrote the ids of {len(ids):,} images to {output.path}.")
+    notice(f"Wrote the ids of {len(ids):,} images to {output.path}, the most useful first.")
 
 
 if __name__ == "__main__":

@@ -3,8 +3,8 @@
     python -m launch.train --config=NAME [--workdir=DIR] [--config.FIELD=VALUE ...]
     python -m launch.train --workdir=DIR [--config.steps=N]
 
-The second resumes the run in DIR with its own settings, extends it, or fits a closed-form run
-again to its changed data. With --config, --help lists that config's fields.
+The second form resumes or extends the run in DIR, with the settings that it saved. A closed-form
+run is fitted again if its data have changed. With --config, --help lists that config's fields.
 """
 
 import dataclasses
@@ -44,8 +44,15 @@ def _warn_if_slow(chosen: Choice) -> None:
 def main(arguments: Sequence[str]) -> None:
     values = flags.FlagValues()
     name = flags.DEFINE_string("config", None, "A config's name, or your own .py file.", values)
-    folder = flags.DEFINE_string("workdir", None, "By default runs/NAME-HASH.", values)
-    trust = flags.DEFINE_bool("trust_code", False, "Run the config.py of someone else's.", values)
+    folder = flags.DEFINE_string(
+        "workdir", None, "The run's folder. By default it is runs/NAME-HASH.", values
+    )
+    trust = flags.DEFINE_bool(
+        "trust_code",
+        False,
+        "Allow the workdir's config.py to run, even though none of your own runs wrote it.",
+        values,
+    )
     overwrite = flags.DEFINE_bool(
         "overwrite",
         False,

@@ -36,25 +36,43 @@ def decaying(probability: float, task: Task) -> optax.ScalarOrSchedule:
 class Config(RunConfig):
     """Gradient steps. A subclass adds a classifier, and may replace plain training by a method."""
 
-    unlabelled_fraction: float = setting(0.5, "The unlabelled fraction of each batch.", 0, 1)
+    unlabelled_fraction: float = setting(
+        0.5, "The fraction of each batch that comes from config.unlabelled.", 0, 1
+    )
     confidence_threshold: float = setting(
-        0.55, "The least confidence in a drawn label: 0 is chance, 1 the labelled images'.", 0, 1
+        0.55,
+        "How sure the classifier must be to train on its own label for an unlabelled image. 0 "
+        "means chance, and 1 means as sure as it is of the labelled images.",
+        0,
+        1,
     )
-    steps: int = setting(2000, "Training steps.", 1, 2**31 - 1)
-    learning_rate: float = setting(1.0, "The classifier's rate, at its peak.", 0)
+    steps: int = setting(2000, "The number of gradient steps.", 1, 2**31 - 1)
+    learning_rate: float = setting(1.0, "The classifier's peak learning rate.", 0)
     schedule: Literal["constant", "cosine", "linear"] = setting(
-        "constant", "How that rate changes. The last two end at zero."
+        "constant", "How the learning rates change over the run. cosine and linear end at zero."
     )
-    warmup_fraction: float = setting(0.0, "The fraction of steps over which rates rise.", 0, 1)
-    label_smoothing: float = setting(0.0, "The fraction of each target made uniform.", 0, 1)
+    warmup_fraction: float = setting(
+        0.0, "The fraction of the steps over which the learning rates first rise.", 0, 1
+    )
+    label_smoothing: float = setting(
+        0.0, "The fraction of each label that is spread evenly over all the classes.", 0, 1
+    )
     mixed_share: float = setting(
-        0.0, "The fraction of images mixed with another; less in a run of under 150 epochs.", 0, 1
+        0.0,
+        "The fraction of images that mixup or CutMix blends with another. A run of under 150 "
+        "epochs blends fewer.",
+        0,
+        1,
     )
     batch_statistics: Literal["global", "device"] = setting(
-        "global", "Normalise over the images of all devices, or of each alone, which is faster."
+        "global",
+        "Whether batch normalisation uses the images of all devices, or each device's own, which "
+        "is faster.",
     )
     calibrate: bool = setting(False, "Fit a temperature on the validation images after training.")
-    eval_every: int = setting(500, "Steps between validation scores and sample grids.", 1)
+    eval_every: int = setting(
+        500, "The number of steps between validation scores, and between pictures of samples.", 1
+    )
 
     @property
     def starts_from(self) -> str:

@@ -31,11 +31,17 @@ class NetworkConfig(Config):
         "small",
         "fast",
         "auto",
-    ] = setting("resnet18", "The network; auto is fast for colour images, and small for others.")
-    stem: Literal["imagenet", "cifar"] = setting(
-        "imagenet", "ResNet18's first layer: 7x7 with stride 2 and a pool, or 3x3."
+    ] = setting(
+        "resnet18",
+        "The classifier's network. auto means fast for colour images, and small for others.",
     )
-    width_multiplier: float = setting(1.0, "Times the maps in each layer of fast.", 0)
+    stem: Literal["imagenet", "cifar"] = setting(
+        "imagenet",
+        "ResNet18's first layer. imagenet is 7x7 with stride 2 and pooling, and cifar is 3x3.",
+    )
+    width_multiplier: float = setting(
+        1.0, "Multiplies the number of feature maps in each layer of the fast network.", 0
+    )
     wide_depth: int = setting(28, "wide_resnet's depth: 10, 16, 22, 28 and so on.", 10)
     widen_factor: int = setting(2, "wide_resnet's width, in multiples of 16 maps.", 1)
     optimizer: Literal["adadelta", "adam", "adamw", "nesterov", "muon", "auto"] = setting(
@@ -43,14 +49,35 @@ class NetworkConfig(Config):
         "The classifier's optimiser; set learning_rate with it. muon is Muon for filters and Adam "
         "for the rest, and auto is muon for the fast network and adam for others.",
     )
-    muon_rate: float = setting(0.1, "Muon's peak rate. learning_rate is that of its Adam.", 0)
-    nesterov_momentum: float = setting(0.9, "That of nesterov, which is SGD.", 0, 1)
-    adamw_decay: float = setting(0.05, "adamw's decoupled weight decay, of the kernels only.", 0)
-    weight_averaging: float = setting(
-        0.0, "Predict with the weights' moving average, of this decay, such as 0.999.", 0, 1
+    muon_rate: float = setting(
+        0.1,
+        "Muon's peak learning rate. learning_rate applies to the parameters that it leaves to "
+        "Adam.",
+        0,
     )
-    l2: float = setting(1e-4, "Times the kernels' sum of squares, added to the mean loss.", 0)
-    dropout_samples: int = setting(0, "Keep dropout on at test time, for this many samples.", 0)
+    nesterov_momentum: float = setting(
+        0.9, "The momentum of the optimiser nesterov, which is SGD with Nesterov momentum.", 0, 1
+    )
+    adamw_decay: float = setting(
+        0.05,
+        "The decoupled weight decay of the optimiser adamw. Biases and scales do not decay.",
+        0,
+    )
+    weight_averaging: float = setting(
+        0.0,
+        "Predict with a moving average of the weights that has this decay, such as 0.999. 0 turns "
+        "averaging off.",
+        0,
+        1,
+    )
+    l2: float = setting(
+        1e-4,
+        "The L2 penalty: this times the sum of the squared weights is added to the mean loss.",
+        0,
+    )
+    dropout_samples: int = setting(
+        0, "Predict by averaging this many passes with dropout on. 0 turns dropout off.", 0
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -118,7 +145,9 @@ class NetworkConfig(Config):
 class DropoutConfig(NetworkConfig):
     """The dropout network that GPs are compared with. Its result has its training objective."""
 
-    width: int = setting(32, "The maps of dropout_cnn's first layer; the others scale with it.", 1)
+    width: int = setting(
+        32, "The number of feature maps in dropout_cnn's first layer. The others scale with it.", 1
+    )
     dropout_rate: float = setting(0.5, "dropout_cnn's dropout probability.", 0, 1)
 
     @property
@@ -136,19 +165,33 @@ class DropoutConfig(NetworkConfig):
 class GPConfig(Config):
     """A convolutional GP. A per-layer setting takes one value, or one for each layer."""
 
-    kernel: Literal["tick", "weighted"] = setting("tick", "The output layer's kernel.")
-    depth: int = setting(1, "GP layers, with the output layer.", 1)
-    num_inducing: tuple[int, ...] = setting((384,), "Inducing patches, per layer.")
-    patch_size: tuple[int, ...] = setting((5,), "The side of a patch, per layer.")
-    stride: tuple[int, ...] = setting((1,), "Pixels between patches, per layer.")
-    hidden_maps: tuple[int, ...] = setting((10,), "Feature maps, per hidden layer.")
-    full_covariance: bool = setting(
-        False, "Sample hidden layers with the covariance between patches, not marginally."
+    kernel: Literal["tick", "weighted"] = setting("tick", "The kernel of the GP's output layer.")
+    depth: int = setting(1, "The number of GP layers, including the output layer.", 1)
+    num_inducing: tuple[int, ...] = setting((384,), "The number of inducing patches in each layer.")
+    patch_size: tuple[int, ...] = setting((5,), "The side of a patch, in each layer.")
+    stride: tuple[int, ...] = setting((1,), "The step between patches, in each layer.")
+    hidden_maps: tuple[int, ...] = setting(
+        (10,), "The number of feature maps that each hidden layer gives."
     )
-    learning_rate: float = setting(0.01, "Adam's peak rate for kernels and inducing patches.", 0)
-    mean_rate: float = setting(0.03, "Adam's peak rate for the mean of q(u).", 0)
-    factor_rate: float = setting(0.001, "Adam's peak rate for the factor of q(u).", 0)
-    location_rate: float = setting(0.03, "Adam's peak rate for inducing patches' locations.", 0)
+    full_covariance: bool = setting(
+        False,
+        "Draw a hidden layer's patches jointly, instead of independently. It is slower, and makes "
+        "the ELBO a true bound.",
+    )
+    learning_rate: float = setting(
+        0.01, "Adam's peak learning rate for the kernels and the inducing patches.", 0
+    )
+    mean_rate: float = setting(
+        0.03, "Adam's peak learning rate for the inducing variables' means.", 0
+    )
+    factor_rate: float = setting(
+        0.001,
+        "Adam's peak learning rate for the Cholesky factor of the inducing variables' covariance.",
+        0,
+    )
+    location_rate: float = setting(
+        0.03, "Adam's peak learning rate for the inducing patches' locations.", 0
+    )
     warm_start: str = setting("", "The workdir of a shallower GP to start from.")
 
     @property

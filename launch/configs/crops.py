@@ -17,7 +17,10 @@ class CropSettings:
 
     flip: Literal["auto", True, False] = setting(False, FLIP_HELP)
     max_shift: float = setting(0.0, SHIFT_HELP, 0, 1)
-    flip_averaging: bool = setting(False, "If training mirrors images, predict from both views.")
+    flip_averaging: bool = setting(
+        False,
+        "If training mirrors images, average the predictions for an image and its mirror image.",
+    )
 
 
 def flips(config: CropSettings, task: Task) -> bool:

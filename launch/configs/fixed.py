@@ -15,9 +15,16 @@ from launch.runtime.console import UserError
 class PmdaConfig(NetworkConfig):
     """Rotations and shifts of the real images."""
 
-    synthetic_ratio: int = setting(1, "Copies of each image: 1, 4, 9 give 2x, 5x, 10x.", 1)
-    fresh: bool = setting(False, "Transform every image afresh, in place of the fixed copies.")
-    max_degrees: float = setting(10.0, "The largest rotation.", 0, 180)
+    synthetic_ratio: int = setting(
+        1,
+        "How many transformed copies of each image to add. 1, 4 and 9 are the paper's 2x, 5x and "
+        "10x.",
+        1,
+    )
+    fresh: bool = setting(
+        False, "Transform every image anew at each step, instead of making fixed copies."
+    )
+    max_degrees: float = setting(10.0, "The largest rotation, in degrees.", 0, 180)
     max_shift: float = setting(0.1, "The largest shift, as a fraction of the image's side.", 0, 1)
 
     def __post_init__(self) -> None:
@@ -57,7 +64,9 @@ class StandardConfig(crops.CropSettings, NetworkConfig):
 class TrivialConfig(StandardConfig):
     """The standard augmentation, then one operation of TrivialAugment."""
 
-    strength: float = setting(1.0, "The largest magnitude, where 1 is RandAugment's.", 0, 1)
+    strength: float = setting(
+        1.0, "The largest magnitude of an operation, where 1 is RandAugment's range.", 0, 1
+    )
 
     def make_augmentation(self, task: Task) -> Augmentation:
         """Shifts and flips, then one random operation of up to `strength`."""

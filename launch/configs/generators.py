@@ -24,12 +24,18 @@ class GeneratorSettings(CropSettings):
 
     generator: Literal["paper", "conditional", "small", "fast"] = setting(
         "paper",
-        "The generator: conditional is the paper's with class-conditional normalisation, and fast "
-        "a small one with it.",
+        "The generator's network. conditional is the paper's with class-conditional "
+        "normalisation, and fast is a small network with that normalisation.",
     )
-    generator_rate: float = setting(2e-4, "The generator's Adam rate, at its peak.", 0)
-    synthetic_ratio: int = setting(1, "Samples per real image: 1, 4, 9 give 2x, 5x, 10x.", 1)
-    uniform_labels: bool = setting(True, "Draw labels uniformly, not as often as in the data.")
+    generator_rate: float = setting(2e-4, "Adam's peak learning rate for the generator.", 0)
+    synthetic_ratio: int = setting(
+        1,
+        "The number of samples for each real image. 1, 4 and 9 are the paper's 2x, 5x and 10x.",
+        1,
+    )
+    uniform_labels: bool = setting(
+        True, "Draw the samples' labels uniformly, instead of as often as they occur in the data."
+    )
 
 
 def make_generator(config: "AcganConfig | GmcemBaseConfig", task: Task) -> Generator:

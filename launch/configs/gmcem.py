@@ -33,50 +33,81 @@ class GmcemSettings(generators.GeneratorSettings):
     """GMCEM's fields, apart from its classifier's."""
 
     generator: Literal["paper", "conditional", "small", "fast", "warp"] = setting(  # type: ignore[assignment]
-        "paper", "The generator: a network on noise, or learned warps of real images."
+        "paper",
+        "The generator. warp learns transformations of real images, and the others are networks "
+        "that start from noise.",
     )
-    entropy_weight: float = setting(0.4, "How strongly the warps' ranges are widened.", 0)
-    warps_from_prior: bool = setting(False, "Start the warps at their prior, not at half of it.")
+    entropy_weight: float = setting(
+        0.4, "The weight of the KL term that pulls the warps towards their broad prior.", 0
+    )
+    warps_from_prior: bool = setting(
+        False, "Start the warps' ranges at their prior's, instead of at half of those."
+    )
     learn_turns: bool = setting(False, "Let the warps learn to turn images by any angle.")
     recombine: bool = setting(
         False, "Let the warps also learn to take parts and colours from other images."
     )
     held_out_fraction: float = setting(
-        0.0, "The real images that only judge the warps: the authenticator never learns them.", 0, 1
+        0.0,
+        "The fraction of real images that the authenticator never trains on. The warps learn only "
+        "from its verdicts on those.",
+        0,
+        1,
     )
     images_per_sample: int = setting(1, "Draw one sample for this many real images.", 1)
     sample_shift: float = setting(0.0, "Shift samples by up to this fraction of their side.", 0, 1)
     authenticator: Literal["paper", "projection", "small", "outline"] = setting(
-        "paper", "The authenticator: projection is the paper's with the label; outline suits warps."
+        "paper",
+        "The authenticator's network. projection is the paper's, but also sees the label. outline "
+        "suits warps.",
     )
-    authenticity_weight: float = setting(1.0, "Its weight in the generator's loss.", 0)
-    diversity_weight: float = setting(0.0, "That of a penalty on a class's samples being alike.", 0)
-    authenticator_optimizer: Literal["sgd", "adam"] = setting("sgd", "Its optimiser.")
-    authenticator_rate: float = setting(0.01, "Its rate, at its peak.", 0)
+    authenticity_weight: float = setting(
+        1.0, "The weight of the authenticator's verdict in the generator's loss.", 0
+    )
+    diversity_weight: float = setting(
+        0.0, "The weight of a penalty on the generator for making a class's samples alike.", 0
+    )
+    authenticator_optimizer: Literal["sgd", "adam"] = setting(
+        "sgd", "The authenticator's optimiser."
+    )
+    authenticator_rate: float = setting(0.01, "The authenticator's peak learning rate.", 0)
     synthetic_weight: float = setting(0.5, "The samples' weight in the classifier's loss.", 0, 1)
-    pooled: bool = setting(False, "Use M / (N + M) in place of synthetic_weight.")
-    ramp: float = setting(0.0, "The fraction of steps over which that weight rises from 0.", 0, 1)
-    ramp_delay: float = setting(0.0, "The fraction of steps before it begins to rise.", 0, 1)
+    pooled: bool = setting(
+        False,
+        "Give every real image and every sample the same weight, instead of using "
+        "synthetic_weight.",
+    )
+    ramp: float = setting(
+        0.0, "The fraction of the steps over which the samples' weight rises from 0.", 0, 1
+    )
+    ramp_delay: float = setting(
+        0.0, "The fraction of the steps that pass before the samples' weight begins to rise.", 0, 1
+    )
     penalty_weight: float = setting(
         1.0,
-        "Times the KL or L2 term: 1/k counts an image k times, or as often as it is seen.",
+        "Multiplies the classifier's KL or L2 term, so 1/k acts like k copies of each image. It "
+        "is never taken below 1 over the number of epochs.",
         0,
         1,
     )
-    real_statistics: bool = setting(False, "Take batch statistics from real images only.")
-    frozen_generator: bool = setting(False, "Keep the generator as it starts.")
+    real_statistics: bool = setting(
+        False, "Compute batch normalisation's statistics from the real images alone."
+    )
+    frozen_generator: bool = setting(False, "Do not train the generator.")
     generator_averaging: float = setting(
         0.0,
-        "For a generator with its own loss: sample its weights' moving average, of this decay.",
+        "If the generator has its own loss, draw samples from a moving average of its weights "
+        "that has this decay. 0 turns averaging off.",
         0,
         1,
     )
     synthetic: str = setting(
-        "", "Labelled images from an outside generator, in any form that data takes."
+        "", "Labelled images from an outside generator, in any form that config.data takes."
     )
     outside_weight: float = setting(
         0.75,
-        "Their most weight in the loss; less if they are few, or the run has few epochs.",
+        "The largest fraction of a batch that the images of config.synthetic can take. They take "
+        "less if they are few, or if the run has few epochs.",
         0,
         1,
     )

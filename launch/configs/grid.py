@@ -25,29 +25,64 @@ _SAMPLED_IMAGES = 500
 class GridConfig(OnePassConfig):
     """TICK on every pair of an inducing patch and a location of a grid, over any hidden layers."""
 
-    depth: int = setting(1, "Layers, with the output layer. Each hidden one halves the side.", 1)
+    depth: int = setting(
+        1,
+        "The number of layers, including the output layer. Each hidden layer halves the image's "
+        "side.",
+        1,
+    )
     num_inducing: int = setting(
-        0, "The output layer's inducing patches; 0 takes what fits in about a minute.", 0
+        0,
+        "The number of inducing patches in the output layer. 0 takes as many as can be fitted in "
+        "about a minute.",
+        0,
     )
     grid_size: int = setting(3, "The side of the grid of inducing locations.", 1)
     patch_size: int = setting(
-        0, "The side of a patch of pixels, up to half the image's; 0 is 5 if grey, or else 3.", 0
+        0,
+        "The side of a patch of pixels, up to half the image's side. 0 means 5 for grey images, "
+        "and otherwise 3.",
+        0,
     )
     lengthscale: float = setting(
-        0.8, "Of the kernel on those patches, over their median distance from their mean.", 1e-3
+        0.8,
+        "The lengthscale of the kernel on patches of pixels, relative to the patches' median "
+        "distance from their mean.",
+        1e-3,
     )
-    whitening: float = setting(0.02, "The ridge of their ZCA; 0 does not whiten them.", 0)
-    contrast: bool = setting(False, "Compare them less their own means, by a homogeneous kernel.")
-    hidden_inducing: int = setting(128, "A hidden layer's inducing patches.", 1)
-    hidden_maps: int = setting(64, "The principal components of its maps that are kept.", 1)
+    whitening: float = setting(
+        0.02,
+        "The ridge with which patches of pixels are whitened by ZCA. 0 turns whitening off.",
+        0,
+    )
+    contrast: bool = setting(
+        False,
+        "Subtract each patch's own mean and use a homogeneous kernel, so that the first layer "
+        "responds to edges.",
+    )
+    hidden_inducing: int = setting(128, "The number of inducing patches in each hidden layer.", 1)
+    hidden_maps: int = setting(
+        64, "How many principal components of a hidden layer's feature maps to keep.", 1
+    )
     map_patch_size: int = setting(3, "The side of a patch of a hidden layer's maps.", 1)
-    map_lengthscale: float = setting(1.2, "As lengthscale, for those patches.", 1e-3)
-    ridge: float = setting(0.01, "The noise variance, over the features' total variance.", 1e-9)
+    map_lengthscale: float = setting(
+        1.2, "The relative lengthscale of the kernel on patches of a hidden layer's maps.", 1e-3
+    )
+    ridge: float = setting(
+        0.01, "The noise variance, relative to the features' total variance.", 1e-9
+    )
     num_ridges: int = setting(
-        3, "Try this many around ridge, two to a decade, and keep the best by leave-one-out.", 1, 21
+        3,
+        "How many values around config.ridge to try, two to a power of ten. The best by "
+        "leave-one-out is kept.",
+        1,
+        21,
     )
     num_warps: int = setting(
-        0, "Average the GP over this many warps, with ranges learned by the evidence; try 16.", 0
+        0,
+        "Average the GP over this many affine transformations, whose ranges are chosen by the "
+        "evidence. Try 16. 0 turns this off.",
+        0,
     )
 
     def __post_init__(self) -> None:

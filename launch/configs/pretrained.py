@@ -47,8 +47,12 @@ class _Pretrained(RunConfig):
     backbone_sha256: str = setting(
         "", "The SHA-256 of the backbone's weights. A run fills it in, and refuses other weights."
     )
-    backbone_config_sha256: str = setting("", "Likewise that of its configuration.")
-    backbone_revision: str = setting("", "Its commit or branch on the Hub. A run fills it in.")
+    backbone_config_sha256: str = setting(
+        "", "The SHA-256 of the backbone's configuration, which a run also fills in and checks."
+    )
+    backbone_revision: str = setting(
+        "", "The backbone's commit or branch on the Hugging Face Hub. A run fills it in."
+    )
     pixel_statistics: str = setting(
         "own",
         "The mean and deviation that normalise the backbone's RGB pixels in [0, 1]: its own, "
@@ -58,7 +62,10 @@ class _Pretrained(RunConfig):
         224, "Images are resized for the backbone to the area of a square of this side.", 14, 4096
     )
     tile_size: int = setting(
-        448, "Above this resolution, the backbone sees tiles of this side; 0 never does.", 0
+        448,
+        "Above this resolution, the backbone sees an image in tiles of this side. 0 turns tiling "
+        "off.",
+        0,
     )
 
     def __post_init__(self) -> None:
@@ -149,10 +156,10 @@ def _summary(tokens: AnyTokens) -> Float[Array, "B 1 2 D"]:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Frozen(_Pretrained, OnePassConfig):
     token_precision: Literal["float16", "float32"] = setting(
-        "float16", "What the backbone's tokens are rounded to, and cached in."
+        "float16", "The type in which the backbone's tokens are kept and cached."
     )
     backbone_outputs: str = setting(
-        "", "The outputs to use of an ONNX backbone, first layer to last, between commas."
+        "", "Which outputs of an ONNX backbone to use, from first layer to last, between commas."
     )
 
     def pinned(self) -> Self:
@@ -245,7 +252,7 @@ class _Pooled(_Frozen):
         True, "Keep each image's most distinct patches, in which a GP can see a small mark."
     )
     patch_choice: Literal["soft", "farthest"] = setting(
-        "soft", "How those are chosen. With farthest, rounding can change a prediction."
+        "soft", "How rare patches are chosen. With farthest, rounding can change a prediction."
     )
 
     def _features(self, module: TokenNetwork) -> Features:
@@ -273,10 +280,16 @@ class PretrainedAnomalyConfig(_Frozen):
     """From normal images alone, a GP's variance at each patch finds and places what is unusual."""
 
     normal_class: str = setting(
-        "", "The class without defects; by default the only one, or good, normal or ok."
+        "",
+        "The class without defects. By default it is the only class, or the one called good, "
+        "normal or ok.",
     )
     false_alarm_rate: float = setting(
-        0.1, "The most of new normal images to flag. A rate of 1/n needs n - 1 of them.", 1e-6, 0.4
+        0.1,
+        "The largest fraction of new normal images to flag. A rate of 1/n needs n - 1 normal "
+        "training images.",
+        1e-6,
+        0.4,
     )
     max_contamination: float = setting(
         0.25, "The largest fraction of the normal images to set aside as defective.", 0, 0.4
@@ -309,7 +322,9 @@ class PretrainedRegressionConfig(_Frozen):
     """A GP that predicts a count or a measurement, as a sum over the frozen backbone's patches."""
 
     num_inducing: int = setting(
-        2000, "The most images that the GP holds. It learns from any others through those.", 2
+        2000,
+        "The most training images that the GP keeps. It learns from any others approximately.",
+        2,
     )
 
     def _features(self, module: TokenNetwork) -> Features:
@@ -338,13 +353,21 @@ class PretrainedGPConfig(_Pooled):
     """A GP with RBF, patch-sum and TICK kernels on the frozen backbone's tokens."""
 
     num_inducing: int = setting(
-        2000, "The most images that the GP holds. It learns from any others through those.", 2
+        2000,
+        "The most training images that the GP keeps. It learns from any others approximately.",
+        2,
     )
-    text_prior: bool = setting(False, "Start from what the classes' names say, by text_backbone.")
+    text_prior: bool = setting(
+        False,
+        "Start from what the classes' names say about an image, according to config.text_backbone.",
+    )
     text_backbone: str = setting(
-        "google/siglip-base-patch16-224", "A SigLIP. This one is a download of 810 MB."
+        "google/siglip-base-patch16-224",
+        "The SigLIP model for config.text_prior. The default is a download of 810 MB.",
     )
-    text_backbone_sha256: str = setting("", "As backbone_sha256.")
+    text_backbone_sha256: str = setting(
+        "", "The SHA-256 of the text backbone's weights, which a run fills in and checks."
+    )
 
     def pinned(self) -> Self:
         if not self.text_prior:
@@ -431,7 +454,7 @@ class PretrainedLinearConfig(_Pooled):
 class PretrainedGmcemConfig(_Pretrained, GmcemBaseConfig):
     """Fine-tunes the backbone under a linear layer, by Bayesian data augmentation."""
 
-    backbone_rate: float = setting(1e-5, "The backbone's Adam rate, at its peak.", 0)
+    backbone_rate: float = setting(1e-5, "Adam's peak learning rate for the backbone.", 0)
     calibrate: bool = setting(True, "Fit a temperature on the validation images after training.")
 
     def pinned(self) -> Self:

@@ -67,13 +67,21 @@ class RunConfig:
         "A folder of class folders, of tables or of IDX files; a table of files or pixels with "
         "labels (CSV, a list, JSON or Parquet); an .npz file; or a TFDS name.",
     )
-    file_column: str = setting("", "The heading of a table's image files; by default a guess.")
-    label_column: str = setting("", "The heading of its labels; by default a guess.")
+    file_column: str = setting(
+        "", "The heading of a table's column of image files. By default it is guessed."
+    )
+    label_column: str = setting(
+        "", "The heading of a table's column of labels. By default it is guessed."
+    )
     group_column: str = setting(
-        "", "That of its patients or objects, which no split may part; none ignores an obvious one."
+        "",
+        "The heading of a table's column of patients or objects, each of whose images stay in one "
+        "split. By default it is guessed, and none ignores such columns.",
     )
     near_copies: bool = setting(
-        True, "Keep near copies in one group; false joins only exact copies and a table's groups."
+        True,
+        "Search for near copies, and keep them in one split. If false, only exact copies and a "
+        "table's groups are kept together.",
     )
     equal_recall: bool = setting(
         False, "Aim for the same recall in every class, and not for the fewest errors."
@@ -81,25 +89,44 @@ class RunConfig:
     unlabelled: str = setting(
         "", "Unlabelled images to learn from, in any form that predict takes."
     )
-    batch_size: int = setting(100, "Real images in a step, over all devices.", 1)
-    seed: int = setting(0, "Seeds the parameters, the data's order and all noise.", 0, 2**31 - 1)
+    batch_size: int = setting(
+        100, "The number of real images in a step, on all devices together.", 1
+    )
+    seed: int = setting(
+        0,
+        "The seed of the initial parameters, the data's order and all noise. It does not change "
+        "the splits.",
+        0,
+        2**31 - 1,
+    )
     train_size: int = setting(0, "Train on a stratified subset of this size; 0 means all.", 0)
     test_size: int = setting(0, "Test on a stratified subset of this size; 0 means all.", 0)
     val_size: int = setting(
-        -1, "Validation images, out of the training images; -1 means a tenth, up to 2,000.", -1
+        -1,
+        "How many training images to set aside for validation. -1 means a tenth, up to 2,000.",
+        -1,
     )
     use_all_labels: bool = setting(
-        False, "Hold no training image out, unless val_size or test_size gives a number."
+        False,
+        "Set no images aside for validation or testing, unless val_size or test_size gives a "
+        "number.",
     )
-    image_size: int = setting(0, "Resize images to a square of this side; 0 keeps them.", 0, 1024)
+    image_size: int = setting(
+        0, "Resize images to a square of this side. 0 keeps their size.", 0, 1024
+    )
     max_image_size: int = setting(
-        0, "Without image_size, scale larger images down to this longer side; 0 never does.", 0
+        0,
+        "Without image_size, scale images down so that their longer side is at most this. 0 sets "
+        "no limit.",
+        0,
     )
     precision: Literal["auto", "float32", "bfloat16"] = setting(
-        "auto", "What networks compute in; auto is float32, or bfloat16 to train on an accelerator."
+        "auto",
+        "The type in which networks compute. auto means bfloat16 for training on an accelerator, "
+        "and otherwise float32.",
     )
-    log_every: int = setting(100, "Steps between lines of metrics.jsonl.", 1)
-    checkpoint_every: int = setting(500, "Steps between checkpoints.", 1)
+    log_every: int = setting(100, "The number of steps between lines of metrics.jsonl.", 1)
+    checkpoint_every: int = setting(500, "The number of steps between checkpoints.", 1)
 
     def __post_init__(self) -> None:
         types = typing.get_type_hints(type(self))

@@ -128,7 +128,7 @@ class Detector(Trained):
             return
         rate, aside = self.record.choice.config.false_alarm_rate, len(self.model.outliers())
         notice(
-            f"{flagged:,} ({flagged / total:.0%}) are flagged, where at most "
+            f"{flagged:,} of {total:,} images ({flagged / total:.0%}) are flagged, where at most "
             f"{100 * rate:g}% of normal ones would be."
             + (f" So is any image like the {aside:,} that training set aside." if aside else "")
         )

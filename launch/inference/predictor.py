@@ -152,7 +152,7 @@ class Predictor(Trained):
 
     def check(self, request: Request) -> None:
         if request.coverage and not request.uncertainty:
-            raise UserError("--coverage is that of the label sets, which need --uncertainty.")
+            raise UserError("--coverage applies to the label sets, which need --uncertainty.")
         if request.uncertainty:
             uncertainty.warn_of_full_sets(
                 self.reference.held_out, request.coverage or DEFAULT_COVERAGE
@@ -177,7 +177,10 @@ class Predictor(Trained):
 
     def announce(self, counts: Mapping[str, int], total: int, request: Request) -> None:
         if (accepted := counts.get("accepted")) is not None:
-            notice(f"{accepted:,} ({accepted / total:.0%}) are accepted, and the rest need review.")
+            notice(
+                f"{accepted:,} of {total:,} predictions ({accepted / total:.0%}) are accepted. "
+                "Any others need review."
+            )
         if "novel" in counts:
             uncertainty.announce_novel(counts["novel"], total, request.uncertainty)
         elif request == Request() and not self.saved_reference.has_thresholds:

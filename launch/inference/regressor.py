@@ -15,7 +15,7 @@ from bda_jax.heads import RegressionFit
 from bda_jax.metrics.regression import Estimates
 from launch.data import grouping, splits, targets
 from launch.data.examples import Dataset, Examples, Pixels
-from launch.inference import calibration, overlays, scoring, suggestions, uncertainty
+from launch.inference import calibration, overlays, results, scoring, suggestions, uncertainty
 from launch.inference.audit import DEFAULT_FOLDS, Audit
 from launch.inference.trained import Evaluation, Request, Result, Score, Table, Trained
 from launch.inference.uncertainty import DEFAULT_COVERAGE, EXPORTED_COVERAGES
@@ -239,7 +239,7 @@ class Regressor(Trained):
         r2 = "" if result["r2"] is None else f", R² {result['r2']:.3f}"
         text = (
             f"Mean absolute error {result['mae']:.4g}, RMSE {result['rmse']:.4g}{r2}, on "
-            f"{result['num_examples']:,} held-out images."
+            f"{results.scored_images(result)}."
         )
         if result["coverage"] is None:
             return text

@@ -175,6 +175,13 @@ def result(
     return figures | _closer_look(model.record.data.class_names, scored)
 
 
+def scored_images(result: dict[str, Any]) -> str:
+    """Say which images a result's scores are from."""
+    if by := result.get("scored_by"):
+        return f"{result['num_examples']:,} training images, by {by}"
+    return f"{result['num_examples']:,} held-out images"
+
+
 def summary(result: dict[str, Any]) -> str:
     """The headline, for a person. Papers score every test image, so that figure is given too."""
     sentences = ["There are no held-out scores."]
@@ -184,8 +191,7 @@ def summary(result: dict[str, Any]) -> str:
         top_5 = f", top-5 error {result['top_5_error']:.1%}" if "top_5_error" in result else ""
         sentences = [
             f"Error {result['error']:.1%} (95% interval {low:.1%} to {high:.1%}), balanced error "
-            f"{result['balanced_error']:.1%}{auroc}{top_5}, on {result['num_examples']:,} "
-            "held-out images."
+            f"{result['balanced_error']:.1%}{auroc}{top_5}, on {scored_images(result)}."
         ]
     if "num_copies" in result:
         sentences.append(

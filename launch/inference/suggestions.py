@@ -106,7 +106,7 @@ def chosen(
 
 def checked(rows: Int[np.ndarray, " M"], count: int) -> Int[np.ndarray, " M"]:
     if len(rows) == 0:
-        raise UserError("Every image has a label already.")
+        raise UserError("Every image has a label already. Give images that have none.")
     if len(rows) < count:
         notice(
             f"Warning: without labelled images and near copies there are {len(rows):,}, fewer than "

@@ -99,20 +99,24 @@ def least_confidence(held_out: HeldOutImages, max_error: float) -> float:
             "This model was saved without its held-out confidences, which a decision needs. The "
             "command that trained the run saves them."
         )
-    fair = held_out.confidence > 0
+    fair = held_out.is_familiar
     return metrics.acceptance_threshold(
         held_out.confidence[fair], held_out.is_correct[fair], max_error, held_out.groups[fair]
     )
 
 
 def warn_of_no_promise(held_out: HeldOutImages, max_error: float) -> None:
-    if least_confidence(held_out, max_error) == np.inf:
-        notice(
-            f"Every image goes to review. A promise of {100 * max_error:g}% error needs at least "
-            f"{groups_needed(max_error):,} held-out labels of different groups that the model gets "
-            f"right with confidence, and more if any is wrong. It has "
-            f"{num_groups(held_out):,} in all: add labels, or allow more error."
-        )
+    if least_confidence(held_out, max_error) < np.inf:
+        return
+    is_familiar, needed = held_out.is_familiar, groups_needed(max_error)
+    count, reason = len(np.unique(held_out.groups[is_familiar])), "too few of those are right"
+    if count < needed:
+        reason = f"that takes at least {needed:,}"
+    notice(
+        f"Every image goes to review, since an error of at most {100 * max_error:g}% cannot be "
+        f"promised. The model has {count:,} held-out labels that can test it (one for each group, "
+        f"and none for a novel image), and {reason}. Add labels, or allow more error."
+    )
 
 
 def accepted(judged: Judged, reference: Reference, max_error: float) -> Bool[np.ndarray, " N"]:

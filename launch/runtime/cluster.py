@@ -33,10 +33,21 @@ def define_flags(values: flags.FlagValues) -> None:
         "distributed", False, "Join the other processes of this Slurm job or TPU slice.", values
     )
     flags.DEFINE_string(
-        "coordinator", None, "Or join by hand: process 0's address, as HOST:PORT.", values
+        "coordinator",
+        None,
+        "Join the other processes by hand, at process 0's address HOST:PORT.",
+        values,
     )
-    flags.DEFINE_integer("num_processes", None, "With --coordinator.", 1, flag_values=values)
-    flags.DEFINE_integer("process_id", None, "With --coordinator; from 0.", 0, flag_values=values)
+    flags.DEFINE_integer(
+        "num_processes", None, "With --coordinator, the number of processes.", 1, flag_values=values
+    )
+    flags.DEFINE_integer(
+        "process_id",
+        None,
+        "With --coordinator, this process's number, counted from 0.",
+        0,
+        flag_values=values,
+    )
 
 
 def _by_hand(coordinator: str, count: int, number: int) -> dict[str, Any]:

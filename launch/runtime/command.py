@@ -35,7 +35,8 @@ def parse(values: flags.FlagValues, arguments: Sequence[str], usage: str) -> Non
         leftover = values(["", *arguments])[1:]
     except flags.UnrecognizedFlagError as error:
         hint = suggestion(error.flagname, values).replace("mean ", "mean --")
-        raise UserError(f"Unknown flag --{error.flagname}.{hint} --help lists them.") from None
+        known = "this config's fields" if error.flagname.startswith("config.") else "the flags"
+        raise UserError(f"Unknown flag --{error.flagname}.{hint} --help lists {known}.") from None
     except flags.Error as error:
         raise UserError(str(error)) from None
     if leftover:

@@ -233,5 +233,10 @@ def resolve(name: str, overrides: dict[str, Any], folder: str | None) -> tuple[d
 def define_flags(values: flags.FlagValues, required: bool = True) -> Callable[[], Workdir]:
     """--workdir and --trust_code. Call the result once they are parsed."""
     folder = flags.DEFINE_string("workdir", None, "The run's folder.", values, required=required)
-    trust = flags.DEFINE_bool("trust_code", False, "Run the config.py of someone else's.", values)
+    trust = flags.DEFINE_bool(
+        "trust_code",
+        False,
+        "Allow the workdir's config.py to run, even though none of your own runs wrote it.",
+        values,
+    )
     return lambda: Workdir(str(folder.value), trust.value)

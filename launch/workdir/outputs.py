@@ -32,7 +32,10 @@ class Output:
     def __init__(self, values: flags.FlagValues, help: str, *suffixes: str) -> None:
         self._text = flags.DEFINE_string("output", None, help, values, required=True)
         self._overwrite = flags.DEFINE_bool(
-            "overwrite", False, "Replace a file that is no unchanged, earlier output.", values
+            "overwrite",
+            False,
+            "Replace the output file even if it was edited, or if another program wrote it.",
+            values,
         )
         self._suffixes, self._ending = suffixes, ""
 

@@ -267,7 +267,7 @@ def differences(saved: Parsed, code_file: Path, chosen: Choice) -> list[str]:
 
 def data_differences(saved: Record, now: Description) -> list[str]:
     if change := _data_change(saved.data, now):
-        return [f"the images or labels differ from {saved.choice.config.data} as it was ({change})"]
+        return [f"the images or labels differ from those that it trained on ({change})"]
     if saved.data.unlabelled_fingerprint != now.unlabelled_fingerprint:
         counts = f"{saved.data.num_unlabelled:,}, and are now {now.num_unlabelled:,}"
         return [f"the unlabelled images differ (there were {counts})"]

@@ -25,6 +25,11 @@ class HeldOutImages(NamedTuple):
     groups: Int[np.ndarray, " M"]
 
     @property
+    def is_familiar(self) -> Bool[np.ndarray, " M"]:
+        assert self.confidence is not None
+        return self.confidence > 0
+
+    @property
     def set_scores(self) -> Float[np.ndarray, " M"]:
         """A label set always has the top class, so a right one scores 0."""
         return np.where(self.is_correct, 0, self.nll)

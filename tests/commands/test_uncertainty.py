@@ -9,10 +9,10 @@ import pytest
 
 from launch import audit, predict, predictor, suggest
 from launch.estimator import ImageClassifier
-from launch.inference import suggestions
+from launch.inference import suggestions, uncertainty
 from launch.inference.predictor import Predictor
 from launch.runtime.console import UserError
-from launch.workdir.reference import Reference
+from launch.workdir.reference import HeldOutImages, Reference
 from tests import tiny
 from tests.commands.running import TINY, train
 from tests.commands.test_results import section
@@ -159,6 +159,25 @@ def test_a_released_gp_gives_what_it_holds_and_the_rest_from_its_data(tmp_path, 
 def test_bad_flags_are_refused_before_any_work(command, flags, cause, tmp_path):
     with pytest.raises(UserError, match=cause):
         written(command, tmp_path, tmp_path, "--data=x", *flags)
+
+
+@pytest.mark.parametrize(
+    ("num_novel", "num_wrong", "words"),
+    [
+        (0, 0, None),
+        (1, 0, ["has 44 held-out labels", "takes at least 45"]),
+        (0, 1, ["has 45 held-out labels", "too few of those are right"]),
+    ],
+)
+def test_a_refused_promise_counts_only_the_labels_that_can_test_it(
+    num_novel, num_wrong, words, capsys
+):
+    rows = np.arange(45)
+    confidence = np.where(rows < num_novel, 0, 0.9)
+    held_out = HeldOutImages(np.zeros(45), rows >= num_wrong, confidence, rows % 3, rows)
+    uncertainty.warn_of_no_promise(held_out, 0.05)
+    said = capsys.readouterr().err
+    assert all(each in said for each in words) if words else not said
 
 
 def test_a_classifiers_coverage_is_refused_alone_before_any_image_is_read(workdir, tmp_path):

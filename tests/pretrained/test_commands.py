@@ -56,7 +56,9 @@ def test_every_label_trains_and_is_scored_by_leave_one_out(workdir, capsys):
         0,
     )
     assert json.loads((workdir / "config.json").read_text())["data"]["class_counts"] == [6, 6, 6]
-    assert "Scores by leave-one-out" in (workdir / "report.html").read_text()
+    report = (workdir / "report.html").read_text()
+    assert "Scores by leave-one-out" in report and "Fitted in" in report
+    assert "on 18 training images, by leave-one-out" in predictor.Predictor.summary(result)
     evaluate.main([f"--workdir={workdir}"])
     assert json.loads(capsys.readouterr().out) == result
 

@@ -92,6 +92,7 @@ def test_test_images_that_copy_training_images_are_named_and_left_out(tmp_path, 
     assert "30.png, 31.png" in told and "39.png" not in told
     last_line = told.splitlines()[-1]
     assert f"Error {result['error']:.1%}" in last_line
+    assert "on 9 held-out images" in last_line
     assert f"its group, the error is {result['error_with_copies']:.1%}." in last_line
     assert set(result["classes"]) == {"0", "1"} and 0 <= result["auroc"] <= 1
     assert result["error_interval"][0] <= result["error"] <= result["error_interval"][1]
