@@ -46,10 +46,10 @@ def outputs(workdir):
     return found
 
 
-def layouts(description):
+def layouts(description, named_configs=_SHIPPED_NETWORKS):
     """A digest of the checkpoint's names and shapes, for networks that are too large to keep."""
     digests = {}
-    for name, config in _SHIPPED_NETWORKS.items():
+    for name, config in named_configs.items():
         chosen = choice.Choice(name, config)
         state = Compiled(chosen.config, Record(chosen, description, 1, "cpu").task).template()
         leaves = sorted(
