@@ -13,8 +13,7 @@ import scipy
 from sklearn.cluster import KMeans
 
 from bda_jax.gp.exact import moments
-from bda_jax.heads import tokens as token_head
-from bda_jax.heads.batches import in_tiles
+from bda_jax.heads.batches import in_tiles, term_covariances
 from bda_jax.heads.evidence import maximise_evidence
 from bda_jax.heads.exact import exact_fit
 from bda_jax.heads.fit import Fit, Labelling
@@ -37,13 +36,13 @@ ROUNDS, SKEW = (2, 3, 4, 5), 20
 class Lookup(Kernel):
     """Its inputs are row numbers [N, 1]."""
 
-    gram: np.ndarray
+    matrix: np.ndarray
 
     def __call__(self, x, y):
-        return self.gram[x.astype(int), y.astype(int).T]
+        return self.matrix[x.astype(int), y.astype(int).T]
 
     def diag(self, x):
-        return self.gram.diagonal()[x[:, 0].astype(int)]
+        return self.matrix.diagonal()[x[:, 0].astype(int)]
 
 
 class SharedKernel:
@@ -52,7 +51,7 @@ class SharedKernel:
     def __init__(self, tokens: np.ndarray, standardised_by: np.ndarray) -> None:
         kernel = TokenKernel(standardised_by)
         self.prior_weights = kernel.prior_weights
-        self.terms = in_tiles(token_head._terms, kernel, tokens)
+        self.terms = in_tiles(term_covariances, kernel, tokens)
         self.inputs = np.float32(np.arange(len(tokens))[:, None])
 
     def fit(self, rows: np.ndarray, labelling: Labelling, pool: np.ndarray) -> Fit:
@@ -73,7 +72,7 @@ def predicted(fit: Fit) -> np.ndarray:
     has_pool = isinstance(posterior, SelfTrained)
     exact = posterior.labelled if has_pool else posterior
     spanning = np.vstack([exact.inputs, posterior.landmarks]) if has_pool else exact.inputs
-    gram = exact.prior.kernel.gram
+    gram = exact.prior.kernel.matrix
     cross = gram[spanning[:, 0].astype(int)]
     whitened = scipy.linalg.solve_triangular(exact.factor, cross[: len(exact.inputs)], lower=True)
     variance = gram.diagonal() - np.sum(whitened**2, axis=0)

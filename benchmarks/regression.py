@@ -64,9 +64,9 @@ def _prepared(data: Path, name: str) -> tuple[Counted, np.ndarray, np.ndarray]:
     counted = SETS[name](data / name.lower())
     raw = Raw(in_memory.gathered(counted.files), counted.counts, "The images")
     source = targets.with_targets(Source({"train": raw}))
-    data = targets.load(configs.named(CONFIG, data=in_memory.NAME), source, None)
-    record = Record.new(run.choose(CONFIG, {}), data.description)
-    encoder, images = encoders.encoder_of(record.choice.config, record.task), data.train.images
+    whole = targets.load(configs.named(CONFIG, data=in_memory.NAME), source, None)
+    record = Record.new(run.choose(CONFIG, {}), whole.description)
+    encoder, images = encoders.encoder_of(record.choice.config, record.task), whole.train.images
     return counted, images, np.float32(encoder.inputs(images)[np.arange(len(images))])
 
 
