@@ -1,9 +1,13 @@
 import re
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from benchmarks import results, tables
+from bda_jax import heads
+from bda_jax.heads.fit import Labelling
+from benchmarks import commands, labelling, results, tables
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -44,9 +48,29 @@ def test_the_command_writes_a_table_with_its_stamp_and_seeds(tmp_path, monkeypat
     assert re.search(r"\*bda_jax \d+\.\d+\.\d+, JAX .+, seeds 0 to 2\.\*\n$", text)
 
 
-@pytest.mark.parametrize("page", ["gps", "labelling", "pretrained", "uncertainty"])
-def test_a_pages_command_writes_every_table_that_it_includes(page):
-    text = (DOCS / "results" / f"{page}.md").read_text("utf-8")
-    included = re.findall(r"^\[Table: .*/(\w+)\.md\)$", text, re.MULTILINE)
-    assert included
-    assert set(included) <= set(results.tables_of(page))
+@pytest.mark.parametrize("page", results.PAGES)
+def test_a_pages_command_writes_the_tables_that_it_includes_and_no_others(page):
+    file = DOCS / ("" if page == "performance" else "results") / f"{page}.md"
+    included = re.findall(r"^\[Table: .*/(\w+)\.md\)$", file.read_text("utf-8"), re.MULTILINE)
+    assert sorted(included) == sorted(results.tables_of(page))
+
+
+def test_the_manual_has_no_table_that_no_command_writes():
+    written = {name for page in results.PAGES for name in results.tables_of(page)}
+    assert {file.stem for file in (DOCS / "results" / "tables").iterdir()} == written
+
+
+def test_the_labelling_pages_shared_kernel_fits_as_the_real_head_does():
+    rows, labels = np.arange(12), np.arange(20) % 2
+    tokens = np.float32(np.random.RandomState(0).randn(20, 1, 5, 8) + labels[:, None, None, None])
+    shared = labelling.SharedKernel(tokens, tokens[rows])
+    fit = shared.fit(rows, Labelling.of(rows, labels[rows], None, None), np.arange(20))
+    expected = heads.token_gp(tokens[rows], labels[rows], pool=tokens[12:]).log_probs(tokens)
+    np.testing.assert_allclose(np.exp(labelling.predicted(fit)), np.exp(expected), atol=0.01)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="The peaks are read from /proc.")
+def test_a_commands_peak_memory_is_its_own_and_not_its_parents():
+    held = np.ones(10**9, np.uint8)
+    costs = commands.measured("fetch", "--help")
+    assert 0 < costs["peak_anonymous_bytes"] < costs["peak_bytes"] < held.nbytes

@@ -72,8 +72,8 @@ def with_copies(
     found = _found_by(search, parts, is_blank)
     if merged := len(np.unique(groups)) - len(np.unique(copies.joined(groups, found))):
         notice(
-            f"{merged:,} images are copies or near copies of others. No image is scored by a "
-            "model that has learned from its copies."
+            f"{merged:,} image(s) are copies or near copies of others, and join their groups. No "
+            "image is scored by a model that has learned from its copies."
         )
         is_mixed = np.bincount(np.unique([found, labels], axis=1)[0]) > 1
         if mixed := [" = ".join(ids[found == group][:4]) for group in np.flatnonzero(is_mixed)]:

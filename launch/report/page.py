@@ -123,9 +123,11 @@ def _scores(run: Run) -> dict[str, Any]:
     )
     if many:
         recalls.sort(key=lambda entry: entry[1].value if entry[1] else np.inf)
+    link = run.predictor.reference.link
     return {
         "scores": _stage(log_probs, examples),
         "before": _stage(run.scored.raw, examples) if run.predictor.temperature else None,
+        "most_confidence": 1 - (float(link.floor) if link else 0) * (1 - 1 / num_classes),
         "balanced_error": diagnostics.balanced_error(*seen),
         "recalls": recalls,
         "counts": counts,

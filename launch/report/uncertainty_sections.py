@@ -93,10 +93,15 @@ def _overfitting(run: Run, examined: Examined) -> dict[str, Any]:
         best, last = min(curve, key=curve.__getitem__), curve[max(curve)]
         if last > max(_NLPD_RATIO * curve[best], curve[best] + _NLPD_RISE):
             signs["rise"] = {"step": best, "best": curve[best], "last": last}
-    name = "val_error" if run.result["val_error"] is not None else "error"
-    held_out, own = run.result[name], examined.error
-    if held_out is not None and own is not None and held_out > max(own + _ERROR_GAP, 2 * own):
-        signs["gap"] = {"train": own, "held_out": held_out, "is_val": name == "val_error"}
+    is_val, own = run.result["val_error"] is not None, examined.error
+    held_out = run.result["val_error" if is_val else "error"]
+    if held_out is None or own is None:
+        return signs
+    count = len(run.data.val if is_val else run.scored.examples)
+    # By its interval's lower end, or one mistake among a few images would count.
+    least = diagnostics.proportion(held_out * count, count).low
+    if least > max(own + _ERROR_GAP, 2 * own):
+        signs["gap"] = {"train": own, "held_out": held_out, "count": count, "is_val": is_val}
     return signs
 
 

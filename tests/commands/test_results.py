@@ -176,7 +176,7 @@ def test_predictions_do_not_overwrite_their_input(tmp_path, output, cause):
 
 
 def test_the_report_warns_of_overfitting_only_where_it_shows(tmp_path):
-    *_, data, workdir = run = made_up_run(tmp_path, ["a", "b"])
+    *_, data, workdir = run = made_up_run(tmp_path, ["a", "b"], val_size=10)
     conclude(*run)
     assert "overfit" not in workdir.report_file.read_text()
     data.val.images[:, 0, 0, 0] = 0
@@ -184,5 +184,14 @@ def test_the_report_warns_of_overfitting_only_where_it_shows(tmp_path):
     workdir.metrics_file.write_text("".join(f"{json.dumps(entry)}\n" for entry in log))
     conclude(*run)
     warning = section(workdir, "overfitting")
-    assert "0.0% of its training images wrong, and 50.0% of the validation" in warning
+    assert "0.0% of its training images wrong, and 50.0% of the 10 validation" in warning
     assert "0.500 at step 4, and ended at 0.700" in warning
+
+
+def test_two_validation_images_cap_the_confidence_and_show_no_overfitting(tmp_path):
+    *_, data, workdir = run = made_up_run(tmp_path, ["a", "b"], val_size=2)
+    data.val.images[:, 0, 0, 0] = 0
+    assert conclude(*run)["val_error"] == 0.5
+    assert "overfit" not in workdir.report_file.read_text()
+    cap = re.search(r"capped at ([\d.]+)%", section(workdir, "calibration"))
+    assert 0.5 < float(cap[1]) / 100 < 1 - 1 / (2 + 3)
