@@ -127,7 +127,7 @@ def _scores(run: Run) -> dict[str, Any]:
     return {
         "scores": _stage(log_probs, examples),
         "before": _stage(run.scored.raw, examples) if run.predictor.temperature else None,
-        "most_confidence": 1 - (float(link.floor) if link else 0) * (1 - 1 / num_classes),
+        "most_confidence": 1 - link.floor * (1 - 1 / num_classes) if link else 1,
         "balanced_error": diagnostics.balanced_error(*seen),
         "recalls": recalls,
         "counts": counts,
