@@ -18,7 +18,7 @@ from absl import flags
 
 from launch.configs import choice
 from launch.data import extras
-from launch.inference import results, uncertainty
+from launch.inference import pool, results, uncertainty
 from launch.label_page import opening
 from launch.label_page.models import Models
 from launch.runtime import command, console
@@ -55,12 +55,7 @@ def main(arguments: Sequence[str]) -> None:
         "data", None, "The images to label, as a folder or a table.", values, required=True
     )
     classes = flags.DEFINE_list("classes", [], "The classes to start with, between commas.", values)
-    existing = flags.DEFINE_bool(
-        "existing_labels",
-        True,
-        "Start from the labels that the source already has, in its class folders or a table.",
-        values,
-    )
+    existing = flags.DEFINE_bool("existing_labels", True, pool.EXISTING_LABELS_HELP, values)
     port = flags.DEFINE_integer(
         "port", 8765, "The page's port. 0 takes any that is free.", 0, 65535, values
     )

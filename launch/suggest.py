@@ -75,12 +75,7 @@ def main(arguments: Sequence[str]) -> None:
     workdir, output = folder.define_flags(values, False), Output(values, "A .csv file.", ".csv")
     source = flags.DEFINE_string("data", None, "The images to choose from.", values, required=True)
     count = flags.DEFINE_integer("count", 20, "How many to choose.", flag_values=values)
-    existing = flags.DEFINE_bool(
-        "existing_labels",
-        True,
-        "Start from the labels that the source already has, in its class folders or a table.",
-        values,
-    )
+    existing = flags.DEFINE_bool("existing_labels", True, pool.EXISTING_LABELS_HELP, values)
     choice.define_flags(choice.choose("pretrained_tick").config, values)
     command.parse(values, arguments, __doc__)
     suggestions.require_count(count.value)

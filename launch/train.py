@@ -21,7 +21,7 @@ from launch.runs import run
 from launch.runtime import cluster, command, devices, hosts
 from launch.runtime.console import UserError, notice
 from launch.workdir import record
-from launch.workdir.folder import Workdir
+from launch.workdir.folder import Workdir, define_trust
 
 
 def _saved_choice(workdir: Workdir) -> Choice:
@@ -47,12 +47,7 @@ def main(arguments: Sequence[str]) -> None:
     folder = flags.DEFINE_string(
         "workdir", None, "The run's folder. By default it is runs/NAME-HASH.", values
     )
-    trust = flags.DEFINE_bool(
-        "trust_code",
-        False,
-        "Allow the workdir's config.py to run, even though none of your own runs wrote it.",
-        values,
-    )
+    trust = define_trust(values)
     overwrite = flags.DEFINE_bool(
         "overwrite",
         False,

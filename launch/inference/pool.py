@@ -19,6 +19,7 @@ from launch.runtime.batches import ahead
 from launch.runtime.console import UserError, notice
 from launch.workdir.record import Record
 
+EXISTING_LABELS_HELP = "Start from the labels that the source has, in class folders or a table."
 _WHERE = "The images"
 _FEWEST_AT_ONCE = 64
 _USUAL_PART, _PARTS_PER_SET = 1024, 32

@@ -109,8 +109,8 @@ def checked(rows: Int[np.ndarray, " M"], count: int) -> Int[np.ndarray, " M"]:
         raise UserError("Every image has a label already. Give images that have none.")
     if len(rows) < count:
         notice(
-            f"Warning: without labelled images and near copies there are {len(rows):,}, fewer than "
-            f"the {count:,} asked for."
+            f"Warning: there are {len(rows):,} images to choose from, fewer than the {count:,} "
+            "asked for. Labelled images and near copies do not count."
         )
     return rows
 

@@ -230,13 +230,13 @@ def resolve(name: str, overrides: dict[str, Any], folder: str | None) -> tuple[d
     return overrides, folder
 
 
+def define_trust(values: flags.FlagValues) -> flags.FlagHolder[bool]:
+    help = "Allow the workdir's config.py to run, even though none of your own runs wrote it."
+    return flags.DEFINE_bool("trust_code", False, help, values)
+
+
 def define_flags(values: flags.FlagValues, required: bool = True) -> Callable[[], Workdir]:
     """--workdir and --trust_code. Call the result once they are parsed."""
     folder = flags.DEFINE_string("workdir", None, "The run's folder.", values, required=required)
-    trust = flags.DEFINE_bool(
-        "trust_code",
-        False,
-        "Allow the workdir's config.py to run, even though none of your own runs wrote it.",
-        values,
-    )
+    trust = define_trust(values)
     return lambda: Workdir(str(folder.value), trust.value)
