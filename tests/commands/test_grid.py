@@ -78,7 +78,7 @@ def test_misleading_labels_are_named_and_a_fit_runs_in_any_thread(tmp_path, caps
     with ThreadPoolExecutor(1) as thread:
         thread.submit(model.fit, images, labels).result()
     warnings = capsys.readouterr().err
-    assert "6 images are copies" in warnings
+    assert "6 image(s) are copies" in warnings
     assert "such as '-1', have one image" in warnings
     new, truth = tiny.stripes(30, seed=1)
     assert model.score(new, truth.astype(str)) > 0.8
